@@ -17,6 +17,7 @@ import io.ctxpool.DeviceBuffer;
 import io.ctxpool.GpuRuntime;
 import io.ctxpool.Health;
 import io.ctxpool.Lease;
+import io.ctxpool.NeedsGpu;
 import io.ctxpool.PeriodicCheckpoints;
 import io.ctxpool.PoolOptions;
 import io.ctxpool.PoolTimeoutException;
@@ -163,6 +164,37 @@ class MetricsTest {
     assertTrue(registry.getMetersAsString().contains("ctxpool.pool.idle"));
     assertEquals(4096, read("memory.used", "device", "0"));
     assertEquals(Optional.of(SuspendLevel.FULL), gpu.suspendLevel());
+  }
+
+  @Test
+  @NeedsGpu
+  void readingDoesNotWaitForAGpuThatHasBeenGivenUp() throws Exception {
+    ChildJvm.of(Sleeper.class).run();
+  }
+
+  /** Any call to CUDA would block while the driver holds the process's checkpoint. */
+  static final class Sleeper {
+    public static void main(String[] args) {
+      SimpleMeterRegistry registry = new SimpleMeterRegistry();
+      try (GpuRuntime gpu = GpuRuntime.builder().devices(0).open();
+          ContextPool pool = gpu.limitedPool(1, 1)) {
+        new GpuRuntimeMetrics(gpu).bindTo(registry);
+        new ContextPoolMetrics(pool).bindTo(registry);
+        gpu.allocate("w", 0, DType.U8, 4096);
+        pool.acquire(0).close();
+
+        gpu.suspend(SuspendLevel.FULL);
+        assertTrue(registry.getMetersAsString().contains("ctxpool.memory.limit"));
+        assertEquals(4096, registry.get("ctxpool.memory.used").gauge().value());
+        assertEquals(0, registry.get("ctxpool.memory.mapped").gauge().value());
+        assertEquals(Optional.of(SuspendLevel.FULL), gpu.suspendLevel());
+
+        gpu.resume();
+        assertTrue(registry.get("ctxpool.memory.mapped").gauge().value() >= 4096);
+      }
+    }
+
+    private Sleeper() {}
   }
 
   @Test

@@ -11,12 +11,14 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 import io.ctxpool.FaultyRuntimes;
 import io.ctxpool.examples.spark.SparkTraining;
 import io.ctxpool.examples.spark.SparkTraining.Model;
+import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
 import java.util.Set;
 import org.apache.spark.TaskContext;
 import org.apache.spark.api.java.JavaSparkContext;
+import org.apache.spark.api.java.function.VoidFunction;
 import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.Order;
 import org.junit.jupiter.api.Test;
@@ -34,9 +36,17 @@ class ExecutorLossTest {
     Sparks.stopCluster();
   }
 
+  JavaSparkContext cluster() throws IOException {
+    return Sparks.cluster();
+  }
+
+  VoidFunction<GpuTask> stickyError() {
+    return task -> FaultyRuntimes.poison(task.device());
+  }
+
   @Test
   void trainingWithAnExecutorKilledMidwayGivesTheUninterruptedWeights() throws Exception {
-    JavaSparkContext spark = Sparks.cluster();
+    JavaSparkContext spark = cluster();
     Model uninterrupted = SparkTraining.train(spark, folder.resolve("calm"), line -> {});
     assertTrue(uninterrupted.accuracy() > 0.95, "accuracy " + uninterrupted.accuracy());
 
@@ -72,9 +82,11 @@ class ExecutorLossTest {
 
   @Test
   void aPoisonedDeviceEndsItsExecutorAndTheTaskIsRetriedOnAnother() throws Exception {
-    JavaSparkContext spark = Sparks.cluster();
+    JavaSparkContext spark = cluster();
     Set<Long> before = Jobs.metricsByExecutor(spark).keySet();
     String pids = folder.toString();
+    VoidFunction<GpuTask> stickyError = stickyError();
+    int earlier = driverLog().size();
 
     // One task lets the error fail it. The other never touches the device again, nor ends.
     List<Long> finishedIn =
@@ -86,7 +98,7 @@ class ExecutorLossTest {
                   if (TaskContext.get().attemptNumber() == 0) {
                     Files.createFile(Path.of(pids, String.valueOf(Jobs.pid())));
                     until(() -> SetDirectoryTest.names(Path.of(pids)).size() == 2);
-                    FaultyRuntimes.poison(task.device());
+                    stickyError.call(task);
                     Thread.sleep(partition == 0 ? 0 : Long.MAX_VALUE);
                   }
                   StageCheckpointsTest.write(task, 7);
@@ -99,13 +111,17 @@ class ExecutorLossTest {
       finishedIn.forEach(pid -> assertNotEquals(poisoned, pid));
       until(() -> ProcessHandle.of(poisoned).isEmpty());
     }
-    Path log = Sparks.HOME.resolve("driver.log");
-    until(() -> count(log, ".*exited with code " + ExecutorExit.CODE + ".*") >= 2);
-    assertEquals(2, count(log, ".*Executor \\d+ is ending: device \\d is poisoned.*"));
-    assertEquals(0, count(log, ".*Lost task.*FatalDevice.*"), "its slot was never offered again");
+    until(() -> count(earlier, ".*exited with code " + ExecutorExit.CODE + ".*") >= 2);
+    assertEquals(2, count(earlier, ".*Executor \\d+ is ending: device \\d is poisoned.*"));
+    assertEquals(
+        0, count(earlier, ".*Lost task.*FatalDevice.*"), "its slot was never offered again");
   }
 
-  private static long count(Path log, String pattern) throws Exception {
-    return Files.readAllLines(log).stream().filter(line -> line.matches(pattern)).count();
+  private static long count(int skipped, String pattern) throws IOException {
+    return driverLog().stream().skip(skipped).filter(line -> line.matches(pattern)).count();
+  }
+
+  private static List<String> driverLog() throws IOException {
+    return Files.readAllLines(Sparks.HOME.resolve("driver.log"));
   }
 }

@@ -36,24 +36,32 @@ final class Sparks {
               "#!/bin/sh\nCTXPOOL_BACKEND=host CTXPOOL_HOST_DEVICES=4 exec '%s'\n"
                   .formatted(discoveryScript(HOME)));
       cluster =
-          start(
+          startCluster(
               "local-cluster[1,4,1024]",
               "spark.plugins=" + FaultyPlugin.class.getName(),
-              "spark.jars=" + System.getProperty("test.submitted"),
               "spark.worker.resource.gpu.amount=4",
               "spark.worker.resource.gpu.discoveryScript=" + discovery,
               "spark.executor.resource.gpu.amount=2",
               "spark.task.resource.gpu.amount=1",
-              "spark.executor.cores=2",
-              "spark.executor.memory=512m",
-              "spark.executor.extraJavaOptions=" + executorFlags(),
-              "spark.scheduler.barrier.maxConcurrentTasksCheck.interval=1s",
               "spark.ctxpool.backend=host",
-              "spark.ctxpool.hostDevices=4",
-              "spark.ctxpool.memoryLimit=64m",
-              "spark.ctxpool.contexts=1");
+              "spark.ctxpool.hostDevices=4");
     }
     return cluster;
+  }
+
+  /**
+   * A cluster for the caller to close. Two workers each discover this machine's GPU, and each one's
+   * executor runs two tasks on it.
+   */
+  static JavaSparkContext gpuCluster() throws IOException {
+    stopCluster();
+    return startCluster(
+        "local-cluster[2,2,1024]",
+        "spark.worker.resource.gpu.amount=1",
+        "spark.worker.resource.gpu.discoveryScript=" + discoveryScript(HOME),
+        "spark.executor.resource.gpu.amount=1",
+        "spark.task.resource.gpu.amount=0.5",
+        "spark.ctxpool.backend=cuda");
   }
 
   /** A Spark of two threads in this JVM, for the caller to close. Settings are KEY=VALUE. */
@@ -80,6 +88,19 @@ final class Sparks {
   static Path script(Path file, String text) throws IOException {
     return Files.setPosixFilePermissions(
         Files.writeString(file, text), PosixFilePermissions.fromString("rwx------"));
+  }
+
+  private static JavaSparkContext startCluster(String master, String... settings) {
+    Stream<String> common =
+        Stream.of(
+            "spark.jars=" + System.getProperty("test.submitted"),
+            "spark.executor.cores=2",
+            "spark.executor.memory=512m",
+            "spark.executor.extraJavaOptions=" + executorFlags(),
+            "spark.scheduler.barrier.maxConcurrentTasksCheck.interval=1s",
+            "spark.ctxpool.memoryLimit=64m",
+            "spark.ctxpool.contexts=1");
+    return start(master, Stream.concat(common, Stream.of(settings)).toArray(String[]::new));
   }
 
   private static JavaSparkContext start(String master, String... settings) {
