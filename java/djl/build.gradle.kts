@@ -6,6 +6,9 @@ apply(from = rootProject.file("gradle/example.gradle.kts"))
 
 val platform = "linux-" + System.getProperty("os.arch").replace("amd64", "x86_64")
 
+// The engine for the GPU bundle, which has no room for PyTorch.
+val mxnet = configurations.create("mxnet") { isTransitive = false }
+
 dependencies {
     api(project(":core"))
     api(libs.djl.api)
@@ -13,6 +16,13 @@ dependencies {
     testRuntimeOnly(libs.djl.pytorch.jni)
     testRuntimeOnly(variantOf(libs.djl.pytorch.native) { classifier(platform) })
     testRuntimeOnly(libs.slf4j.nop)
+    mxnet(libs.djl.mxnet.engine)
+    mxnet(variantOf(libs.djl.mxnet.native) { classifier(platform) })
+}
+
+tasks.named<Sync>("bundleJars") {
+    from(mxnet)
+    exclude("pytorch-*")
 }
 
 // Offline, DJL downloads no engine and sends no telemetry. It unpacks the engine from the jars above.

@@ -45,6 +45,16 @@ val sparkFlags =
     listOf("java.lang", "java.lang.invoke", "java.io", "java.net", "java.nio", "java.util", "sun.nio.ch")
         .map { "--add-opens=java.base/$it=ALL-UNNAMED" } + "--enable-native-access=ALL-UNNAMED"
 
+val testFlags =
+    sparkFlags +
+        listOf(
+            "-XX:TieredStopAtLevel=1",
+            "-XX:+UseSerialGC",
+            "-Djunit.jupiter.testclass.order.default=org.junit.jupiter.api.ClassOrderer\$OrderAnnotation",
+            // -Xcheck:jni objects to zstd-jni, which Spark would use here.
+            "-Dspark.shuffle.mapStatus.compression.codec=lzf",
+        )
+
 val exampleJar =
     tasks.register<Jar>("exampleJar") {
         description = "Packs the example and its data, for spark-submit."
@@ -92,10 +102,7 @@ fun Test.runOn(spark: Configuration, scala: String) {
         }
     }
 
-    jvmArgs(sparkFlags + "-XX:TieredStopAtLevel=1" + "-XX:+UseSerialGC")
-    systemProperty("junit.jupiter.testclass.order.default", "org.junit.jupiter.api.ClassOrderer\$OrderAnnotation")
-    // -Xcheck:jni objects to zstd-jni, which Spark would use here.
-    systemProperty("spark.shuffle.mapStatus.compression.codec", "lzf")
+    jvmArgs(testFlags)
     environment("SPARK_HOME", home)
     environment("SPARK_SCALA_VERSION", scala)
     environment("SPARK_LOCAL_IP", "127.0.0.1")
@@ -109,4 +116,9 @@ tasks.register<Test>("spark3Test") {
     description = "Runs the same classes and tests on Spark 3.5 and Scala 2.12."
     useJUnitPlatform()
     runOn(spark3, "2.12")
+}
+
+tasks.named<Sync>("bundleJars") {
+    from(exampleJar, spark4)
+    from(resources.text.fromString(testFlags.joinToString("\n"))) { rename { "test.flags" } }
 }

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # `./run gpu-bundle`: packs the tests, the demo, the benchmarks and a JDK into build/gpu-bundle.
+# `./run gpu-bundle djl|spark`: packs that module's tests, its framework and a JDK into a folder beside it.
 set -euo pipefail
 
 root=$(readlink -f "$(dirname "$(readlink -f "$0")")/../..")
@@ -7,10 +8,24 @@ source "$root/scripts/tools.sh"
 cd "$root"
 
 limit_mib=55
-java_modules=(core examples bench javacpp)
 jdk_modules=java.logging,java.management,java.naming,java.sql,jdk.jfr,jdk.management,jdk.unsupported,jdk.zipfs
-bundle=build/gpu-bundle
-stage=build/gpu-bundle-stage
+case $* in
+  "")
+    kind=core bundle=build/gpu-bundle
+    java_modules=(core examples bench javacpp micrometer)
+    ;;
+  djl)
+    kind=djl bundle=build/gpu-bundle-djl
+    java_modules=(djl)
+    ;;
+  spark)
+    kind=spark bundle=build/gpu-bundle-spark
+    java_modules=(spark)
+    jdk_modules+=,java.desktop,java.security.jgss,jdk.incubator.vector,jdk.security.auth
+    ;;
+  *) die "there is no bundle '$*': choose djl, spark, or nothing for the main one" ;;
+esac
+stage=$bundle-stage
 
 # pack_jdk FOLDER JDK_HOME
 pack_jdk() {
@@ -41,25 +56,41 @@ stage_rust() {
   rm $stage/cargo.json
 }
 
-# JavaCPP binds 28 CUDA libraries. This keeps those that the tests load, uncompressed, as xz does better.
-trim_javacpp() {
-  local jar parts=$stage/javacpp
-  jar=$(readlink -e $stage/lib/cuda-*-linux-*.jar)
-  mkdir $parts
-  (cd $parts && "$home/bin/jar" --extract --file "$jar" org)
-  find $parts -type f -regextype egrep ! -regex '.*/libjni(cudart|cublas|cusolver|cusparse)\.so' -delete
-  "$home/bin/jar" --create --no-compress --file "$jar" -C $parts .
-  rm -r $parts
-}
-
 stage_java() {
   run_gradle --quiet "${java_modules[@]/%/:bundleJars}"
   local module
   for module in "${java_modules[@]}"; do
     cp "java/$module/build/bundle"/*.jar $stage/lib/
   done
-  trim_javacpp
-  [[ ! -d java/bench/peers ]] || cp -r java/bench/peers/. $stage/peers
+  printf '%s\n' "${java_modules[@]}" >$stage/modules
+  python3 scripts/gpu-bundle/trim_jars.py scripts/gpu-bundle/unused.txt $stage/lib/*.jar
+}
+
+stage_core() {
+  mkdir $stage/{bin,tests}
+  stage_rust
+  stage_java
+  cp -r java/bench/peers $stage/
+  run_gradle --quiet dist
+  cp -r build/dist $stage/
+}
+
+stage_framework() {
+  run_gradle --quiet cargoBuild
+  cp build/native/development/libctxpool.so $stage/native/
+  stage_java
+  cp scripts/gpu-bundle/$kind.sh $stage/framework.sh
+}
+
+stage_djl() { stage_framework; }
+
+# Executors have Spark and JUnit installed, and fetch this project's jars from the driver.
+stage_spark() {
+  stage_framework
+  mkdir -p $stage/spark/jars
+  find $stage/lib -type f ! -name 'ctxpool-*' -exec mv -t $stage/spark/jars {} +
+  touch $stage/spark/RELEASE
+  cp java/spark/build/bundle/test.flags $stage/spark/
 }
 
 home=$(jdk 25) || die "the bundle needs JDK 25"
@@ -68,16 +99,15 @@ runtime=$(cached "bundle-jdk-$key" pack_jdk "$home") ||
   die "jlink failed on $home. Set JAVA_HOME to a JDK 25 that it can link from, such as Temurin"
 
 rm -rf $bundle $stage
-mkdir -p $bundle $stage/{bin,lib,native,peers,tests}
-stage_rust
-stage_java
+mkdir -p $bundle $stage/{lib,native}
+stage_$kind
 cp scripts/jni-warnings.txt $stage/
 { git describe --always --dirty 2>/dev/null || true; echo "$RUN_PROFILE profile"; } | paste -sd' ' >$stage/version
 
-tar -C $stage -c . | xz -0 -T0 >$bundle/ctxpool.tar.xz
+tar -C $stage -c . | xz -6 -T0 >$bundle/ctxpool.tar.xz
 cp "$runtime/jdk.tar.xz" scripts/gpu-bundle/run $bundle/
 rm -r $stage
 
 size_mib=$(du -sm --apparent-size $bundle | cut -f1)
 ((size_mib <= limit_mib)) || die "$bundle takes $size_mib MiB, over its limit of $limit_mib MiB"
-echo "$bundle: $size_mib MiB. Copy it to the GPU host and run: bash gpu-bundle/run all"
+echo "$bundle: $size_mib MiB. Copy it to the GPU host and run: bash ${bundle##*/}/run all"

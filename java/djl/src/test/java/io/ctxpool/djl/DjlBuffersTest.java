@@ -4,6 +4,7 @@ import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
+import static org.junit.jupiter.api.Assumptions.assumeTrue;
 
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDManager;
@@ -79,6 +80,9 @@ class DjlBuffersTest extends DjlFixture {
     "FLOAT64,F64"
   })
   void eachTypeOfTheEngineGoesThereAndBack(DataType type, DType dtype) {
+    if (type == DataType.INT8 || type == DataType.FLOAT16) {
+      needsPyTorch();
+    }
     NDArray array = manager.arange(6f).reshape(3, 2).toType(type, false);
     DeviceBuffer buffer = DjlBuffers.toBuffer(ctx(), array);
     assertEquals(dtype, buffer.dtype());
@@ -95,16 +99,22 @@ class DjlBuffersTest extends DjlFixture {
   }
 
   @Test
-  void scalarsEmptyArraysAndSparseSourcesAreCopied() {
-    NDArray dense = manager.eye(3);
+  void scalarsAndEmptyArraysAreCopied() {
     NDArray scalar = manager.create(7f);
     assertEquals(scalar, thereAndBack(scalar));
     assertEquals(new Shape(0, 3), thereAndBack(manager.zeros(new Shape(0, 3))).getShape());
+  }
+
+  @Test
+  void aSparseSourceIsCopiedDense() {
+    needsPyTorch();
+    NDArray dense = manager.eye(3);
     assertEquals(dense, thereAndBack(dense.toSparse(SparseFormat.COO)));
   }
 
   @Test
   void whatCannotBeCopiedIsRefusedWithItsCause() {
+    needsPyTorch();
     DeviceBuffer w = gpu.allocate("w", 0, DType.F32, 2, 3);
     NDArray turned = manager.ones(new Shape(3, 2));
     NDArray whole = manager.ones(new Shape(2, 3), DataType.INT32);
@@ -124,8 +134,14 @@ class DjlBuffersTest extends DjlFixture {
   @ParameterizedTest
   @CsvSource({"BF16", "I16", "U16", "U32", "U64"})
   void aTypeThatWouldAbortTheEngineIsRefused(DType dtype) {
+    needsPyTorch();
     DeviceBuffer buffer = gpu.allocate("w", 0, dtype, 2);
     assertFails(REFUSED, "PyTorch", () -> DjlBuffers.toArray(ctx(), buffer, manager));
+  }
+
+  /** The GPU bundle has MXNet, whose types and sparse formats differ. */
+  private void needsPyTorch() {
+    assumeTrue(manager.getEngine().getEngineName().equals("PyTorch"), "needs the PyTorch engine");
   }
 
   private NDArray thereAndBack(NDArray array) {

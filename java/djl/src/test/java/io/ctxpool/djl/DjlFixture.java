@@ -11,11 +11,11 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.function.Executable;
 
-/** Gives each test a runtime, a pool, and a manager of the PyTorch engine. */
+/** Gives each test a runtime, a pool, and a manager of the engine on the class path. */
 abstract class DjlFixture {
   final GpuRuntime gpu = GpuRuntime.builder().devices(0).open();
   final ContextPool pool = gpu.limitedPool(2, 2);
-  final NDManager manager = NDManager.newBaseManager("PyTorch");
+  final NDManager manager = NDManager.newBaseManager();
 
   @BeforeAll
   static void startNoEngineThatWouldUseTheNetwork() {

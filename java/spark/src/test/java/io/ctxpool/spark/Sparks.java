@@ -61,7 +61,7 @@ final class Sparks {
         "spark.worker.resource.gpu.discoveryScript=" + discoveryScript(HOME),
         "spark.executor.resource.gpu.amount=1",
         "spark.task.resource.gpu.amount=0.5",
-        "spark.ctxpool.backend=cuda");
+        "spark.ctxpool.backend=" + System.getenv("CTXPOOL_BACKEND"));
   }
 
   /** A Spark of two threads in this JVM, for the caller to close. Settings are KEY=VALUE. */
