@@ -16,7 +16,7 @@ const BASES: usize = 4;
 pub(super) struct History {
     /// The generations that this scope wrote or restored from, less those that it has since written over.
     pub known: HashSet<Id>,
-    /// By device, how much the latest save found changed in shards that had files.
+    /// By device, how much had changed at the latest save that had files to compare with. Empty until then.
     pub changed_bytes: Vec<u64>,
     /// The latest first.
     bases: VecDeque<Base>,

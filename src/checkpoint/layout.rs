@@ -156,6 +156,14 @@ pub(super) struct Layout {
 }
 
 impl Layout {
+    /// The bytes of the chosen slots on each of `devices`.
+    pub fn bytes_by_device(&self, devices: usize, chosen: impl Fn(&Slot) -> bool) -> Vec<u64> {
+        let mut bytes = vec![0; devices];
+        let shards = self.slots.iter().filter(|slot| chosen(slot)).map(|slot| &slot.shard);
+        shards.for_each(|shard| bytes[shard.device] += shard.bytes);
+        bytes
+    }
+
     /// The layout of a generation that was just verified, so that the next save can link to it. It knows no
     /// addresses until it is given a census. Shards that this code would not have cut the same way are left out.
     pub fn adopt(manifest: Manifest, stamps: Vec<Stamp>) -> Layout {

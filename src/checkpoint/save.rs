@@ -205,23 +205,27 @@ impl Save {
         let manifest =
             Manifest { id: writer.id, generation: writer.number, retain, state, ..engine.describe(prefix) };
 
-        // What has no file must be copied, and as much again as changed last time probably will be.
+        // What has no file must be copied. As much again as changed last time probably will be, or at first all.
+        let devices = engine.memory.devices.len();
         let unsaved = |layout: &Layout| {
-            let mut bytes = vec![0u64; engine.memory.devices.len()];
-            let slots = layout.slots.iter().filter(|slot| !options.incremental || slot.stored.is_none());
-            slots.for_each(|slot| bytes[slot.shard.device] += slot.shard.bytes);
-            bytes
+            layout.bytes_by_device(devices, |slot| !options.incremental || slot.stored.is_none())
         };
-        let (certain, likely) = (unsaved(&base.layout), ledger.history.lock().changed_bytes.clone());
-        let foreseen = |device: usize| certain[device] + likely.get(device).unwrap_or(&0);
+        let (certain, all) = (unsaved(&base.layout), base.layout.bytes_by_device(devices, |_| true));
+        let likely = ledger.history.lock().changed_bytes.clone();
+        let foreseen = |device: usize| {
+            likely.get(device).map_or(all[device], |it| all[device].min(certain[device] + it))
+        };
         let still = asked.elapsed();
         let (prints, spares) = mapping_meanwhile(engine, &moment, foreseen, options.device_limit, || {
             fingerprints(engine, &moment, &base.layout)
         });
         base.layout.update(prints?);
         let compared = asked.elapsed();
-        let found = unsaved(&base.layout).into_iter().zip(&certain).map(|(all, it)| all.saturating_sub(*it));
-        ledger.history.lock().changed_bytes = found.collect();
+        if certain != all {
+            let found =
+                unsaved(&base.layout).into_iter().zip(&certain).map(|(now, it)| now.saturating_sub(*it));
+            ledger.history.lock().changed_bytes = found.collect();
+        }
         let mut changed = Vec::new();
         for (index, slot) in base.layout.slots.iter_mut().enumerate() {
             slot.stored.take_if(|stored| !(options.incremental && writer.can_reuse(base.number, stored)));

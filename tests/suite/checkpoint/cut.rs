@@ -215,19 +215,22 @@ fn the_pressure_listener_can_checkpoint_and_evict_a_scope_to_make_room_for_a_res
 #[test]
 fn spare_memory_is_mapped_while_the_fingerprint_runs() {
     let (rig, directory) = (Rig::on(Backend::Host), in_memory());
-    rig.put("w", &noise(1, 17 * MIB));
-    let before = rig.faults.calls_to("map");
-    rig.faults.hold("fingerprint");
-    std::thread::scope(|threads| {
-        let saving = threads.spawn(|| rig.checkpoint(&directory).unwrap());
-        let started = Instant::now();
-        eventually(|| rig.faults.calls_to("map") > before || started.elapsed() > LONG / 2);
-        let early = rig.faults.calls_to("map") - before;
-        rig.faults.heal();
-        assert_eq!(saving.join().unwrap().tier, SnapshotTier::Device);
-        assert_eq!((early, rig.faults.calls_to("map") - before), (1, 1));
-    });
-    rig.put("w", &noise(2, 17 * MIB));
+    // The second save has files to compare with, but has yet to learn how much tends to change.
+    for seed in [1, 2] {
+        rig.put("w", &noise(seed, 17 * MIB));
+        let before = rig.faults.calls_to("map");
+        rig.faults.hold("fingerprint");
+        std::thread::scope(|threads| {
+            let saving = threads.spawn(|| rig.checkpoint(&directory).unwrap());
+            let started = Instant::now();
+            eventually(|| rig.faults.calls_to("map") > before || started.elapsed() > LONG / 2);
+            let early = rig.faults.calls_to("map") - before;
+            rig.faults.heal();
+            assert_eq!(saving.join().unwrap().tier, SnapshotTier::Device);
+            assert_eq!((early, rig.faults.calls_to("map") - before), (1, 1));
+        });
+    }
+    rig.put("w", &noise(3, 17 * MIB));
     rig.restore(&directory).unwrap();
-    rig.expect("w", &noise(1, 17 * MIB));
+    rig.expect("w", &noise(2, 17 * MIB));
 }
