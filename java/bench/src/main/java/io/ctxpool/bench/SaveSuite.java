@@ -106,7 +106,7 @@ final class SaveSuite {
   }
 
   private void saves(GpuRuntime gpu, Tensors tensors, Shape shape, double safetensors) {
-    double[] stalls = new double[1 + bench.repeats(2)];
+    double[] stalls = new double[1 + bench.repeats(5)];
     double[] totals = new double[stalls.length];
     for (int i = 0; i < stalls.length; i++) {
       Times times = save(gpu, tensors, CheckpointOptions.builder().build(), SnapshotTier.DEVICE);
