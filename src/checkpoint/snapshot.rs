@@ -90,7 +90,7 @@ pub(super) fn mapping_meanwhile<T>(
 }
 
 impl Snapshot {
-    /// Copies as many of the gathers as there is room for, into those of `spares` that suffice, and waits.
+    /// Copies as many of the gathers as there is room for, into those of `spares` that suit, and waits.
     pub fn take(
         engine: &Engine,
         moment: &Moment,
@@ -124,7 +124,9 @@ impl Snapshot {
             let (mut offsets, mut bytes) = arrange(own(), u64::MAX);
             let mut spare =
                 ahead.iter().position(|it| it.device() == heap.index).map(|at| ahead.swap_remove(at));
-            spare = spare.filter(|spare| bytes <= spare.bytes().min(limit));
+            // One that is far too large would keep memory from others for the whole of the write.
+            let suits = bytes..=bytes + (bytes / 4).max(LEAST_AHEAD);
+            spare = spare.filter(|spare| bytes <= limit && suits.contains(&spare.bytes()));
             if spare.is_none() {
                 (offsets, bytes) = arrange(own(), Spare::room(heap, limit)?);
                 spare = (bytes > 0).then(|| Spare::borrow(heap, bytes)).transpose()?.flatten();

@@ -234,3 +234,17 @@ fn spare_memory_is_mapped_while_the_fingerprint_runs() {
     rig.restore(&directory).unwrap();
     rig.expect("w", &noise(2, 17 * MIB));
 }
+
+#[test]
+fn a_small_change_does_not_keep_a_large_guess_for_its_write() {
+    let (rig, directory) = (Rig::on(Backend::Host), in_memory());
+    rig.put("frozen", &noise(1, 40 * MIB));
+    rig.put("trained", &noise(2, MIB));
+    rig.checkpoint(&directory).unwrap();
+    rig.put("trained", &noise(3, MIB));
+    let (before, faults) = (rig.faults.mapped_bytes(0), rig.faults.clone());
+    let (tell, told) = std::sync::mpsc::channel();
+    let options = CheckpointOptions::new().progress(move |_| tell.send(faults.mapped_bytes(0)).unwrap());
+    assert_eq!(rig.checkpoint_with(&directory, &options).unwrap().bytes_written, MIB as u64);
+    assert_eq!(told.try_iter().max(), Some(before + 2 * MIB as u64));
+}
