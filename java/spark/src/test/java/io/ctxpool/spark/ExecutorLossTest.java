@@ -44,6 +44,11 @@ class ExecutorLossTest {
     return task -> FaultyRuntimes.poison(task.device());
   }
 
+  /** What the driver's log should say of {@link #stickyError}. */
+  String cause() {
+    return "an injected fault";
+  }
+
   @Test
   void trainingWithAnExecutorKilledMidwayGivesTheUninterruptedWeights() throws Exception {
     JavaSparkContext spark = cluster();
@@ -112,7 +117,8 @@ class ExecutorLossTest {
       until(() -> ProcessHandle.of(poisoned).isEmpty());
     }
     until(() -> count(earlier, ".*exited with code " + ExecutorExit.CODE + ".*") >= 2);
-    assertEquals(2, count(earlier, ".*Executor \\d+ is ending: device \\d is poisoned.*"));
+    assertEquals(
+        2, count(earlier, ".*Executor \\d+ is ending: device \\d is poisoned.*" + cause() + ".*"));
     assertEquals(
         0, count(earlier, ".*Lost task.*FatalDevice.*"), "its slot was never offered again");
   }

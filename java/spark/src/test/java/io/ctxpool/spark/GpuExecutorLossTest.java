@@ -1,7 +1,5 @@
 package io.ctxpool.spark;
 
-import static io.ctxpool.spark.Jobs.assertFails;
-
 import io.ctxpool.FatalDeviceException;
 import io.ctxpool.IllegalAccess;
 import io.ctxpool.Lease;
@@ -39,8 +37,15 @@ class GpuExecutorLossTest extends ExecutorLossTest {
     return task -> {
       try (Lease ctx = task.acquire()) {
         IllegalAccess.launch(task.runtime(), ctx);
-        assertFails(FatalDeviceException.class, ctx::synchronize, "ILLEGAL_ADDRESS");
+        ctx.synchronize();
+      } catch (FatalDeviceException swallowed) {
+        // As a careless task would.
       }
     };
+  }
+
+  @Override
+  String cause() {
+    return "CUDA_ERROR_ILLEGAL_ADDRESS";
   }
 }
