@@ -106,11 +106,11 @@ impl fmt::Display for DType {
 /// A Rust type whose slices can be uploaded and downloaded.
 ///
 /// `u8` is the raw bytes of any buffer. Other integers fit the integer types of their width, and `u16` and
-/// `i16` also carry the bits of `F16` and `BF16`.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {}
+/// `i16` also carry the bits of `F16` and `BF16`. `f16` and `bf16` are those of version 2 of the crate `half`.
+pub trait Element: Copy + Send + Sync + sealed::Sealed {}
 
 pub(crate) mod sealed {
-    pub trait Sealed {
+    pub trait Sealed: bytemuck::Pod {
         /// Whether a slice of this type can stand for elements of `dtype`.
         fn fits(dtype: super::DType) -> bool;
     }

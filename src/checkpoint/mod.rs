@@ -26,7 +26,7 @@ mod termination;
 mod turns;
 
 pub(crate) use engine::Engine;
-pub use options::{CheckpointOptions, RestoreOptions, SuspendLevel, SuspendOptions};
+pub use options::{CheckpointOptions, RestoreOptions, SuspendLevel, SuspendOptions, VerifyOptions};
 pub use results::{CheckpointResult, PendingCheckpoint, Progress, RestoreResult, SnapshotTier};
 pub use schedule::PeriodicCheckpoints;
 pub use states::Checkpointable;
@@ -42,5 +42,6 @@ pub(crate) use store::directory::nothing_committed;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub use store::fs::faults;
-pub use store::inspect::{Damage, Generation, Verification, generations, keep, verify};
+pub use store::inspect::{Generation, generations, keep};
+pub use store::verify::{Damage, Verification, verify, verify_with};
 pub use termination::ArmedCheckpoint;

@@ -1,4 +1,4 @@
-//! The rarer choices of a checkpoint, a restore and a suspension.
+//! The rarer choices of a checkpoint, a restore, a suspension and a verification.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -239,5 +239,26 @@ impl SuspendOptions {
     #[doc(hidden)]
     pub fn like_a_gpu(self) -> Self {
         Self { like_a_gpu: true, ..self }
+    }
+}
+
+/// How to [verify](super::verify_with) a checkpoint.
+#[derive(Clone, Debug, Default)]
+pub struct VerifyOptions {
+    pub(crate) control: Control,
+    pub(crate) generation: Option<u64>,
+}
+
+impl VerifyOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    progress_option!();
+
+    /// Checks this generation rather than the newest.
+    pub fn generation(self, number: u64) -> Self {
+        Self { generation: Some(number), ..self }
     }
 }

@@ -83,6 +83,15 @@ pub struct Progress {
     pub total_bytes: u64,
 }
 
+impl Progress {
+    /// A listener that fails does not fail the transfer.
+    pub(crate) fn tell(self, listener: &dyn Fn(Progress)) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| listener(self))) {
+            log::warn!("a progress listener failed: {}", Error::from_panic(&*panic));
+        }
+    }
+}
+
 /// Counts the bytes of one operation, for its listener and against its deadline.
 pub(crate) struct Meter {
     control: Control,
@@ -118,10 +127,7 @@ impl Meter {
     fn report(&self, done_bytes: u64) {
         let Some(listener) = &self.control.progress else { return };
         let _callback = self.gate.callback(Caller::current().id);
-        let progress = Progress { done_bytes, total_bytes: self.total };
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| listener(progress))) {
-            log::warn!("a progress listener failed: {}", Error::from_panic(&*panic));
-        }
+        Progress { done_bytes, total_bytes: self.total }.tell(&**listener);
     }
 }
 

@@ -1,14 +1,15 @@
 //! `inspect` and `verify`, which need nothing but the checkpoint's files.
 
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use clap::ArgMatches;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::text::{self, Bar, Page, cells};
 use super::{Exit, Outcome, Report};
 use crate::checkpoint::description::{self, Inspection};
-use crate::checkpoint::{self, Generation, nothing_committed};
+use crate::checkpoint::{self, Generation, VerifyOptions, nothing_committed};
 use crate::error::Bytes;
 
 /// The directory and the generation that were named. With none named, the newest may change meanwhile.
@@ -34,8 +35,22 @@ pub(super) fn inspect(arguments: &ArgMatches) -> Outcome {
         description::inspect(directory, wanted).map_err(|error| classify(error, directory, wanted))?;
     let generations = checkpoint::generations(directory)?;
     let mut json = json!(inspection);
-    json["generations"] = json!(generations);
+    json["generation"] = to_json(&inspection.generation);
+    json["generations"] = generations.iter().map(to_json).collect();
     Ok(Report { text: describe(&inspection, &generations), json, exit: Exit::Done })
+}
+
+fn to_json(generation: &Generation) -> Value {
+    let Generation { number, path, created, buffers, bytes, kept, problem } = generation;
+    json!({
+        "number": number,
+        "path": path.to_string_lossy(),
+        "created_unix_ms": created.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64,
+        "buffers": buffers,
+        "bytes": bytes,
+        "kept": kept,
+        "problem": problem,
+    })
 }
 
 fn describe(inspection: &Inspection, generations: &[Generation]) -> Page {
@@ -82,8 +97,12 @@ fn describe(inspection: &Inspection, generations: &[Generation]) -> Page {
 pub(super) fn verify(arguments: &ArgMatches) -> Outcome {
     let (directory, wanted) = named(arguments);
     let bar = Bar::new("verifying");
-    let found = checkpoint::verify(directory, wanted, |done, total| bar.show(done, total))
-        .map_err(|error| classify(error, directory, wanted))?;
+    let options = VerifyOptions { generation: wanted, ..VerifyOptions::new() };
+    let found = checkpoint::verify_with(
+        directory,
+        &options.progress(move |it| bar.show(it.done_bytes, it.total_bytes)),
+    )
+    .map_err(|error| classify(error, directory, wanted))?;
     let whole = found.damage.is_empty();
     let mut text = Page::of(&format!(
         "Generation {} is {}: checked {} in {}, in {}",
@@ -94,7 +113,14 @@ pub(super) fn verify(arguments: &ArgMatches) -> Outcome {
         text::millis(found.elapsed.as_secs_f64() * 1000.0)
     ));
     text.table(&["FILE", "PROBLEM"], found.damage.iter().map(|damage| cells![damage.file, damage.problem]));
-    let mut json = json!(found);
-    json["whole"] = whole.into();
+    let damage = found.damage.iter().map(|it| json!({ "file": it.file, "problem": it.problem }));
+    let json = json!({
+        "generation": found.generation,
+        "whole": whole,
+        "files": found.files,
+        "bytes": found.bytes,
+        "elapsed_seconds": found.elapsed.as_secs_f64(),
+        "damage": damage.collect::<Value>(),
+    });
     Ok(Report { text, json, exit: Exit::healthy_if(whole) })
 }

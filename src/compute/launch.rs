@@ -35,7 +35,12 @@ struct Argument {
 
 impl Launch {
     /// `grid` counts blocks and `block` counts threads, in x, y and z. An empty grid does nothing.
-    pub fn new(kernel: &Kernel, grid: [u32; 3], block: [u32; 3]) -> Launch {
+    ///
+    /// # Safety
+    ///
+    /// Whenever it is launched, the kernel must keep to its own memory and the buffers that are declared with
+    /// [`reads`](Self::reads) and [`writes`](Self::writes). It could reach pinned memory that Rust has borrowed.
+    pub unsafe fn new(kernel: &Kernel, grid: [u32; 3], block: [u32; 3]) -> Launch {
         Launch {
             kernel: kernel.clone(),
             geometry: Geometry { grid, block, shared_bytes: 0 },

@@ -300,7 +300,8 @@ natives! { NativeCheckpoints;
 
     /// A negative generation is the newest.
     plain fn verify(directory: String, generation: i64) {
-        let damage = checkpoint::verify(directory, u64::try_from(generation).ok(), |_, _| ())?.damage;
+        let options = checkpoint::VerifyOptions { generation: u64::try_from(generation).ok(), ..Default::default() };
+        let damage = checkpoint::verify_with(directory, &options)?.damage;
         let problems: Vec<String> = damage.into_iter().map(|damage| damage.problem).collect();
         ensure!(problems.is_empty(), Checkpoint, "{}", problems.join("; "));
         Ok(())

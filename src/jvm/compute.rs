@@ -138,7 +138,9 @@ natives! { NativeCompute;
     ) {
         let size = |at: usize| count("the size of a grid, a block or its shared memory", geometry[at]).map(|size| size as u32);
         let (grid, block) = ([size(0)?, size(1)?, size(2)?], [size(3)?, size(4)?, size(5)?]);
-        let launch = Launch::new(&hosted.runtime.kernel(&name)?, grid, block).shared_bytes(size(6)?);
+        let kernel = hosted.runtime.kernel(&name)?;
+        // SAFETY: Java's `Launch` leaves a kernel's accesses to its author, as this does.
+        let launch = unsafe { Launch::new(&kernel, grid, block) }.shared_bytes(size(6)?);
         context(pool, token)?.launch(&with_arguments(launch, &arguments, &structures)?)
     }
 

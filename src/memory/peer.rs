@@ -13,6 +13,7 @@ use crate::gate::Touch;
 
 /// Whether work on one device can address the memory of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum PeerAccess {
     /// The hardware has no path.
     Unsupported,

@@ -47,6 +47,11 @@ fn an_interop_block_gets_the_stream_and_keeps_its_own_error(backend: Backend) {
     assert_fails(ctx.interop(&[&x], &[], |_| Ok(())), InvalidState, "closed");
 }
 
+pub fn launch(kernel: &ctxpool::Kernel, grid: [u32; 3], block: [u32; 3]) -> Launch {
+    // SAFETY: the tests' kernels keep to the buffers that they are given.
+    unsafe { Launch::new(kernel, grid, block) }
+}
+
 #[test]
 fn the_host_refuses_kernels_and_handles() {
     let desk = Desk::new(Backend::Host);
@@ -66,11 +71,11 @@ fn cuda_c_and_ptx_kernels_run_on_a_card_and_on_its_partitions() {
         for device in gpu.devices() {
             let ctx = pool.current_on(&Owner::this_thread(), device.index()).unwrap();
             let [x, y] = [[1.0, 2.0, 3.0], [10.0; 3]].map(|values| upload(&ctx, F32, &[3], &values));
-            ctx.launch(&Launch::new(&saxpy, [2, 1, 1], [2, 1, 1]).value(2f32).reads(&x).writes(&y).value(3))
+            ctx.launch(&launch(&saxpy, [2, 1, 1], [2, 1, 1]).value(2f32).reads(&x).writes(&y).value(3))
                 .unwrap();
             assert_eq!(download(&ctx, &y).values, [12.0, 14.0, 16.0]);
             let (store, words) = (gpu.kernel("store").unwrap(), device.allocate(I32, &[2]).unwrap());
-            ctx.launch(&Launch::new(&store, [1; 3], [1; 3]).writes(&words.slice(1, 1).unwrap()).value(42))
+            ctx.launch(&launch(&store, [1; 3], [1; 3]).writes(&words.slice(1, 1).unwrap()).value(42))
                 .unwrap();
             assert_eq!(download(&ctx, &words).values, [0.0, 42.0]);
         }
@@ -89,7 +94,7 @@ fn another_context_sees_a_slow_kernels_write() {
     }"#;
     let desk = Desk::new(Backend::Cuda);
     let (slow, word) = (desk.gpu.load_kernel("slow", cuda(SLOW)).unwrap(), desk.vector(I32, &[0.0]));
-    desk.ctx.launch(&Launch::new(&slow, [1; 3], [1; 3]).shared_bytes(48 << 10).writes(&word)).unwrap();
+    desk.ctx.launch(&launch(&slow, [1; 3], [1; 3]).shared_bytes(48 << 10).writes(&word)).unwrap();
     let read = || download(&desk.pool.acquire(&Owner::this_thread()).unwrap(), &word).values;
     assert_eq!(std::thread::scope(|scope| scope.spawn(read).join().unwrap()), [9.0]);
 }
@@ -115,7 +120,7 @@ fn a_kernel_that_does_not_compile_gives_the_compilers_log() {
 fn a_launch_that_does_not_fit_its_kernel_is_refused() {
     let desk = Desk::new(Backend::Cuda);
     let (saxpy, x) = (desk.gpu.load_kernel("saxpy", cuda(SAXPY)).unwrap(), desk.vector(F32, &[1.0]));
-    let start = |grid, block| Launch::new(&saxpy, grid, block).value(1f32).reads(&x).writes(&x);
+    let start = |grid, block| launch(&saxpy, grid, block).value(1f32).reads(&x).writes(&x);
     let refused = |launch: Launch, words| assert_fails(desk.ctx.launch(&launch), InvalidArgument, words);
     refused(start([1; 3], [1; 3]), "takes 4 arguments, not 3");
     refused(start([1; 3], [1; 3]).value(1i64), "argument 3");

@@ -49,6 +49,7 @@ impl SavedPool {
 #[derive(Clone, Debug, Serialize)]
 pub struct Inspection {
     /// The generation in brief.
+    #[serde(skip)]
     pub generation: Generation,
     /// The version of the file format.
     pub format_version: u64,

@@ -18,6 +18,7 @@ pub(crate) mod model;
 pub(crate) mod safetensors;
 pub(crate) mod shard;
 pub(crate) mod sweep;
+pub(crate) mod verify;
 pub(crate) mod writer;
 
 #[cfg(test)]

@@ -26,7 +26,7 @@ fn a_format_1_checkpoint_still_opens(backend: Backend) {
         "shard-00000002-00001.safetensors"
     );
     files.iter().for_each(|(name, bytes)| fs::write(generation.join(name), bytes).unwrap());
-    assert!(verify(&directory, None, |_, _| ()).unwrap().damage.is_empty());
+    assert!(verify(&directory).unwrap().damage.is_empty());
 
     // The second time round, it is what this code has made of it.
     for generation in [2, 3] {

@@ -64,7 +64,7 @@ fn kernels_come_back_even_by_way_of_the_host() {
     let fresh = Rig::on(Backend::Cuda);
     fresh.restore(&directory).unwrap();
     let (kernel, lease) = (fresh.kernel("idle").unwrap(), fresh.lease(0));
-    lease.launch(&ctxpool::Launch::new(&kernel, [1; 3], [1; 3])).unwrap();
+    lease.launch(&crate::kernels::launch(&kernel, [1; 3], [1; 3])).unwrap();
     lease.synchronize().unwrap();
 }
 

@@ -1,7 +1,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
 
-use ctxpool::checkpoint::{RestoreOptions, inspect, verify};
+use ctxpool::checkpoint::{RestoreOptions, VerifyOptions, inspect, verify_with};
 
 use super::*;
 
@@ -185,7 +185,8 @@ fn where_links_are_refused_unchanged_shards_are_copied() {
         _ => Ok(()),
     });
     (0..3).for_each(|_| assert_eq!(rig.checkpoint(&directory).unwrap().bytes_written, 5000));
-    assert!(verify(&directory, Some(3), |_, _| ()).unwrap().damage.is_empty());
+    let third = verify_with(&directory, &VerifyOptions::new().generation(3)).unwrap();
+    assert!(third.generation == 3 && third.damage.is_empty());
 }
 
 #[test]

@@ -157,7 +157,8 @@ fn a_checkpoint_that_has_begun_is_finished_for_a_client_that_has_gone() {
     assert_eq!(served.status()["operations"][0]["directory"], "job");
     served.faults.heal();
     served.await_operations(0);
-    assert!(checkpoint::verify(served.directory("job"), Some(1), |_, _| {}).unwrap().damage.is_empty());
+    let first = checkpoint::VerifyOptions::new().generation(1);
+    assert!(checkpoint::verify_with(served.directory("job"), &first).unwrap().damage.is_empty());
 }
 
 #[test]

@@ -301,7 +301,7 @@ fn a_kernel_launch_is_a_task_on_the_device_of_its_buffers() {
     let source = r#"extern "C" __global__ void twice(float* x) { x[threadIdx.x] *= 2; }"#;
     let kernel = rig.gpu.load_kernel("twice", ctxpool::KernelSource::Cuda(source.into())).unwrap();
     let buffer = rig.put(1, &[2], &[1.0, 2.0]);
-    let launch = ctxpool::Launch::new(&kernel, [1; 3], [2, 1, 1]).writes(&buffer);
+    let launch = crate::kernels::launch(&kernel, [1; 3], [2, 1, 1]).writes(&buffer);
     let results = rig.execute_all((0..3).map(|_| Task::launch(launch.clone()))).unwrap();
     assert!(results.iter().all(|result| result.device == Some(1) && result.value.is_ok()), "{results:?}");
     assert_eq!(rig.get(&buffer), [8.0, 16.0]);

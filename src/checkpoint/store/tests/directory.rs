@@ -8,7 +8,7 @@ use tempfile::tempdir;
 use super::*;
 use crate::checkpoint::store::directory::generation_path;
 use crate::checkpoint::store::fs::faults::inject;
-use crate::checkpoint::{generations, keep, verify};
+use crate::checkpoint::{VerifyOptions, generations, keep, verify, verify_with};
 
 fn numbers(root: &Path) -> Vec<u64> {
     generations(root).unwrap().iter().map(|generation| generation.number).collect()
@@ -108,8 +108,10 @@ fn verify_names_every_damaged_shard_and_none_is_reused() {
     let root = tempdir().unwrap();
     let data = pattern(1, 5000);
     let shards = save(root.path(), &[], &["a", "b", "c", "d"].map(|name| (name, &data[..]))).unwrap();
-    let mut last = (0, 0);
-    let report = verify(root.path(), None, |done, total| last = (done, total)).unwrap();
+    let (tell, told) = std::sync::mpsc::channel();
+    let options =
+        VerifyOptions::new().progress(move |it| tell.send((it.done_bytes, it.total_bytes)).unwrap());
+    let (report, last) = (verify_with(root.path(), &options).unwrap(), told.try_iter().last().unwrap());
     assert_eq!((report.files, report.damage.len(), last), (5, 0, (20_000, 20_000)));
 
     let path = |index: usize| generation_path(root.path(), 1).join(&shards[index].record.file);
@@ -127,7 +129,7 @@ fn verify_names_every_damaged_shard_and_none_is_reused() {
     };
     assert_eq!(reusable(), [true, false, false, true]);
 
-    let damage = verify(root.path(), None, |_, _| ()).unwrap().damage;
+    let damage = verify(root.path()).unwrap().damage;
     assert_eq!(damage.len(), 3);
     for ((found, shard), word) in
         damage.iter().zip(&shards).zip(["checksum of \"a\"", "truncated", "missing"])

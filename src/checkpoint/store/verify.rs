@@ -1,0 +1,77 @@
+//! Checking a generation against its checksums.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::directory::{Held, MANIFEST};
+use super::io::Aligned;
+use super::manifest::ShardRecord;
+use super::shard::ShardReader;
+use crate::checkpoint::{Progress, VerifyOptions, parallel};
+use crate::error::Result;
+
+/// What reading a whole generation found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Verification {
+    /// The generation that was read.
+    pub generation: u64,
+    /// How many files were checked, the manifest included.
+    pub files: usize,
+    /// The bytes of buffer data in them.
+    pub bytes: u64,
+    /// How long that took.
+    pub elapsed: Duration,
+    /// The files that failed. Empty if the generation is whole.
+    pub damage: Vec<Damage>,
+}
+
+/// A file that failed its check.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Damage {
+    /// Its name in the generation's directory.
+    pub file: String,
+    /// What is wrong with it.
+    pub problem: String,
+}
+
+/// Reads every byte of the newest generation, and checks it against its checksum.
+///
+/// Damage is part of the answer, and an error means that there is no such generation. A damaged shard is
+/// marked in the directory, so that no later save links to it.
+pub fn verify(directory: impl AsRef<Path>) -> Result<Verification> {
+    verify_with(directory, &VerifyOptions::new())
+}
+
+/// [`verify`] with options.
+pub fn verify_with(directory: impl AsRef<Path>, options: &VerifyOptions) -> Result<Verification> {
+    let started = Instant::now();
+    let held = Held::require(directory.as_ref(), options.generation)?;
+    let (shards, mut damage) = match held.manifest() {
+        Ok(manifest) => (manifest.shards, Vec::new()),
+        Err(error) => (Vec::new(), vec![Damage { file: MANIFEST.into(), problem: error.to_string() }]),
+    };
+    let bytes = shards.iter().map(ShardRecord::data_bytes).sum();
+    let done = Mutex::new(0);
+    let outcomes = parallel::map(&shards, |scratch: &mut Aligned, shard| {
+        let reader = ShardReader::open(&held.path, shard, scratch);
+        let outcome = reader.and_then(|mut reader| reader.drain(scratch, |_| Ok(())));
+        if let Some(listener) = &options.control.progress {
+            let mut done = done.lock();
+            *done += shard.data_bytes();
+            Progress { done_bytes: *done, total_bytes: bytes }.tell(&**listener);
+        }
+        Ok(outcome.err().map(|error| Damage { file: shard.file.clone(), problem: error.to_string() }))
+    })?;
+    damage.extend(outcomes.into_iter().flatten());
+    Ok(Verification {
+        generation: held.number,
+        files: shards.len() + 1,
+        bytes,
+        elapsed: started.elapsed(),
+        damage,
+    })
+}
