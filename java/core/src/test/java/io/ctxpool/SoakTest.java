@@ -200,7 +200,7 @@ class SoakTest {
           () -> gpu.devices().stream().allMatch(device -> device.usedBytes() == 0));
       assertEquals(0, limited.stats().active() + basic.stats().active());
       gpu.trim();
-      int standing = 3 + LANES * gpu.devices().size();
+      int standing = 3 + (gpu.backend() == Backend.HOST ? LANES * gpu.devices().size() : 0);
       until("only the standing threads are left", () -> ownThreads() <= standing);
       gpu.trim();
       System.gc();
@@ -219,7 +219,7 @@ class SoakTest {
           Files.readAllLines(Path.of("/proc/self/maps")).size());
     }
 
-    /** The events, reclaim and upkeep threads stand, and each lane's stream. Others end. */
+    /** The events, reclaim and upkeep threads stand, and on the host each lane's. Others end. */
     private static long ownThreads() {
       return Arrays.stream(new File("/proc/self/task").listFiles())
           .filter(task -> nameOf(task).startsWith("ctxpool"))
