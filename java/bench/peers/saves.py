@@ -3,6 +3,8 @@
 The one argument is the device. A request names a folder, and a file of tensor sizes in bytes.
 """
 
+import shutil
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from typing import Any
 try:
     import torch
     from safetensors.torch import load_file, save_file
-    from torch.distributed.checkpoint import async_save
+    from torch.distributed.checkpoint import FileSystemWriter, async_save
 except ImportError as missing:
     print("skip", missing, flush=True)
     sys.exit()
@@ -53,12 +55,19 @@ def safetensors(folder: Path, sizes: list[int]) -> list[float]:
 
 
 def stall(folder: Path, sizes: list[int]) -> list[float]:
-    """The seconds until async_save returns. It writes on afterwards, so ask for this last."""
-    warm_up: Any = async_save(random_tensors([1 << 20]), checkpoint_id=str(folder / "warm-up"))
-    warm_up.result()
+    """The seconds that async_save holds its caller: the median once warm, then the first time.
+
+    This is its documented fast path, in which one writer keeps its pinned staging buffers.
+    """
+    writer = FileSystemWriter(folder / "state", cache_staged_state_dict=True, thread_count=8)
     tensors = random_tensors(sizes)
-    seconds, _ = timed(lambda: async_save(tensors, checkpoint_id=str(folder / "state")))
-    return [seconds]
+    stalls = []
+    for _ in range(4):
+        seconds, saving = timed(lambda: async_save(tensors, storage_writer=writer, no_dist=True))
+        saving.result()
+        stalls.append(seconds)
+    shutil.rmtree(folder / "state")
+    return [statistics.median(stalls[1:]), stalls[0]]
 
 
 def main() -> None:
