@@ -186,7 +186,7 @@ final class SaveSuite {
   }
 
   private void torch(Shape shape) throws Exception {
-    List<Double> stalls = python.ask("async_save", folder, sizesFile(shape));
+    Peer.Reply stalls = python.ask("async_save", folder, sizesFile(shape));
     Row.of("torch: our stall " + shape, firstStall * 1e3, "ms")
         .note("PyTorch's first " + Row.figure(stalls.get(1) * 1e3))
         .beside("PyTorch async_save, pinned and cached", stalls.get(0) * 1e3)
