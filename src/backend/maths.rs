@@ -30,7 +30,7 @@ pub(crate) trait Compute {
     /// Launches a kernel of the stream's device, with the bytes of each of its parameters.
     fn launch(&self, stream: RawStream, kernel: RawKernel, shape: &Geometry, values: &[&[u8]]) -> Result<()>;
 
-    /// Takes a handle off the shelf, set to this stream, for the application's own code.
+    /// Takes a handle off the pool, set to this stream, for the application's own code.
     fn lend_handle(&self, stream: RawStream, library: Library) -> Result<u64>;
     /// Resets a lent handle's modes and puts it back.
     fn return_handle(&self, stream: RawStream, library: Library, handle: u64);

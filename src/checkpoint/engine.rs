@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::copier::Copier;
 use super::history::History;
+use super::locks::{LockTarget, OperationLock, OperationLocks, PATIENCE};
 use super::options::Control;
 use super::parked::Parked;
-use super::pipeline::Pipeline;
 use super::schedule::Timer;
-use super::spare::Reserve;
 use super::states::States;
-use super::stats::Tally;
+use super::stats::Counters;
 use super::store::sweep::Sweeper;
 use super::suspend::Suspension;
+use super::temp::PinnedCache;
 use super::termination::Final;
-use super::turns::{Claim, PATIENCE, Turn, Turns};
 use super::{CheckpointResult, Checkpointable};
 use crate::backend::Driver;
 use crate::compute::Kernels;
@@ -40,11 +40,11 @@ pub(crate) struct Engine {
     pub(super) memory: Arc<Memory>,
     pub(super) pools: Arc<Pools>,
     pub(super) kernels: Arc<Kernels>,
-    pub(super) pipeline: Pipeline,
-    pub(super) reserve: Reserve,
+    pub(super) copier: Copier,
+    pub(super) pinned_cache: PinnedCache,
     pub(super) sweeper: Sweeper,
     pub(super) states: States,
-    pub(super) turns: Turns,
+    pub(super) locks: OperationLocks,
     pub(super) suspension: Mutex<Option<Suspension>>,
     /// Stands in for the cut while memory is parked, so that it can be saved even from a poisoned device.
     pub(super) stillness: Mutex<()>,
@@ -55,8 +55,8 @@ pub(crate) struct Engine {
     /// Held while a scope's state and buffers go, and while a checkpoint lists them.
     pub(super) membership: Mutex<()>,
     pub(super) observer: OnceLock<Observer>,
-    pub tally: Tally,
-    scopes: Mutex<HashMap<Arc<str>, Arc<Ledger>>>,
+    pub counters: Counters,
+    scopes: Mutex<HashMap<Arc<str>, Arc<ScopeState>>>,
     cut_timeout: Duration,
     closed: AtomicBool,
 }
@@ -69,9 +69,9 @@ pub(super) enum Overwriter {
 
 /// What is known of one scope, from its first checkpoint or restore until it closes.
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct ScopeState {
     pub prefix: Arc<str>,
-    /// Used only under the scope's turn.
+    /// Used only under the scope's lock.
     pub history: Mutex<History>,
     pub timers: Mutex<Vec<Arc<Timer>>>,
     pub last: Mutex<Final>,
@@ -80,7 +80,7 @@ pub(super) struct Ledger {
     closed: AtomicBool,
 }
 
-impl Ledger {
+impl ScopeState {
     pub fn check_open(&self) -> Result<()> {
         let what = if self.prefix.is_empty() { "runtime" } else { "scope" };
         ensure!(!self.closed.load(SeqCst), InvalidState, "the {what} is closed");
@@ -98,21 +98,21 @@ impl Ledger {
 }
 
 /// A scope held still.
-pub(super) struct Moment<'a> {
+pub(super) struct Quiesced<'a> {
     frozen: Vec<(Frozen, Loan)>,
-    hold: Hold<'a>,
+    hold: HeldBy<'a>,
 }
 
-enum Hold<'a> {
+enum HeldBy<'a> {
     Cut { _cut: Cut },
     Parked { parked: Arc<Parked>, _stillness: MutexGuard<'a, ()> },
 }
 
-impl Moment<'_> {
+impl Quiesced<'_> {
     pub fn parked(&self) -> Option<&Arc<Parked>> {
         match &self.hold {
-            Hold::Parked { parked, .. } => Some(parked),
-            Hold::Cut { .. } => None,
+            HeldBy::Parked { parked, .. } => Some(parked),
+            HeldBy::Cut { .. } => None,
         }
     }
 
@@ -122,7 +122,7 @@ impl Moment<'_> {
     }
 
     /// Keeps named buffers' memory as it is even if they are closed, which the cut does not prevent. An
-    /// allocation that runs short meanwhile waits, so no callback may run until [`Moment::thaw`].
+    /// allocation that runs short meanwhile waits, so no callback may run until [`Quiesced::thaw`].
     pub fn freeze(&mut self, engine: &Engine) {
         self.frozen = engine.memory.open_heaps().map(|heap| (heap.freeze(), heap.lend(0))).collect();
     }
@@ -140,21 +140,21 @@ impl Engine {
         cut_timeout: Option<Duration>,
     ) -> Arc<Engine> {
         Arc::new(Engine {
-            pipeline: Pipeline::new(memory.clone()),
+            copier: Copier::new(memory.clone()),
             memory,
             pools,
             kernels,
-            reserve: Reserve::default(),
+            pinned_cache: PinnedCache::default(),
             sweeper: Sweeper::default(),
             states: States::default(),
-            turns: Turns::default(),
+            locks: OperationLocks::default(),
             suspension: Mutex::default(),
             stillness: Mutex::default(),
             idle: Mutex::default(),
             torn: Mutex::default(),
             membership: Mutex::default(),
             observer: OnceLock::new(),
-            tally: Tally::default(),
+            counters: Counters::default(),
             scopes: Mutex::default(),
             cut_timeout: cut_timeout.unwrap_or(CUT_TIMEOUT),
             closed: AtomicBool::new(false),
@@ -174,15 +174,16 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn ledger(&self, prefix: &str) -> Result<Arc<Ledger>> {
+    pub(super) fn scope(&self, prefix: &str) -> Result<Arc<ScopeState>> {
         let mut scopes = self.scopes.lock();
         self.check_open()?;
-        let new = |prefix: &Arc<str>| Arc::new(Ledger { prefix: prefix.clone(), ..Ledger::default() });
+        let new =
+            |prefix: &Arc<str>| Arc::new(ScopeState { prefix: prefix.clone(), ..ScopeState::default() });
         Ok(scopes.entry(prefix.into()).or_insert_with_key(new).clone())
     }
 
-    pub(super) fn ledgers_under(&self, prefix: &str) -> Vec<Arc<Ledger>> {
-        self.scopes.lock().values().filter(|ledger| ledger.prefix.starts_with(prefix)).cloned().collect()
+    pub(super) fn scopes_under(&self, prefix: &str) -> Vec<Arc<ScopeState>> {
+        self.scopes.lock().values().filter(|scope| scope.prefix.starts_with(prefix)).cloned().collect()
     }
 
     pub(super) fn timeout(&self, control: &Control) -> Duration {
@@ -196,28 +197,28 @@ impl Engine {
     }
 
     /// The caller's leases are paused only if it has to wait, since whoever is ahead may be waiting for them.
-    pub(super) fn turn(&self, ledger: &Ledger, control: &Control) -> Result<Turn> {
+    pub(super) fn lock(&self, scope: &ScopeState, control: &Control) -> Result<OperationLock> {
         self.gate().check_may_cut()?;
         let (has_waited, paused) = (Cell::new(false), OnceCell::new());
         let give_up = || {
             if has_waited.replace(true) {
                 paused.get_or_init(|| self.gate().pause_holder());
             }
-            ledger.check_open().and_then(|()| control.check_waiting())
+            scope.check_open().and_then(|()| control.check_waiting())
         };
-        self.turns.take(Claim::Scope(ledger.prefix.clone()), &give_up)
+        self.locks.take(LockTarget::Scope(scope.prefix.clone()), &give_up)
     }
 
-    /// A turn during which the devices can be used. Like any caller, waits for a suspension to end.
-    pub(super) fn turn_awake(&self, ledger: &Ledger, control: &Control) -> Result<Turn> {
+    /// A lock during which the devices can be used. Like any caller, waits for a suspension to end.
+    pub(super) fn lock_awake(&self, scope: &ScopeState, control: &Control) -> Result<OperationLock> {
         let (started, timeout) = (Instant::now(), self.timeout(control));
         loop {
             self.driver().poison().check_all()?;
-            let turn = self.turn(ledger, control)?;
+            let lock = self.lock(scope, control)?;
             if !self.gate().is_suspended() {
-                return Ok(turn);
+                return Ok(lock);
             }
-            drop(turn);
+            drop(lock);
             self.gate().demand();
             ensure!(
                 started.elapsed() < timeout,
@@ -228,24 +229,24 @@ impl Engine {
         }
     }
 
-    /// Holds a scope still, under its turn.
-    pub(super) fn hold(&self, ledger: &Ledger, control: &Control) -> Result<Moment<'_>> {
-        let give_up = || ledger.check_open().and_then(|()| control.check_waiting());
+    /// Holds a scope still, under its lock.
+    pub(super) fn hold(&self, scope: &ScopeState, control: &Control) -> Result<Quiesced<'_>> {
+        let give_up = || scope.check_open().and_then(|()| control.check_waiting());
         let parked = || self.suspension.lock().as_ref().and_then(|suspension| suspension.parked.clone());
-        // Under a turn, memory can come back but cannot be parked.
+        // Under a lock, memory can come back but cannot be parked.
         while parked().is_some() {
             give_up()?;
             if let Some(stillness) = self.stillness.try_lock_for(PATIENCE)
                 && let Some(parked) = parked()
             {
-                return Ok(Moment {
+                return Ok(Quiesced {
                     frozen: Vec::new(),
-                    hold: Hold::Parked { parked, _stillness: stillness },
+                    hold: HeldBy::Parked { parked, _stillness: stillness },
                 });
             }
         }
-        let cut = self.gate().cut(Reach::Scope(ledger.prefix.clone()), self.timeout(control), &give_up)?;
-        Ok(Moment { frozen: Vec::new(), hold: Hold::Cut { _cut: cut } })
+        let cut = self.gate().cut(Reach::Scope(scope.prefix.clone()), self.timeout(control), &give_up)?;
+        Ok(Quiesced { frozen: Vec::new(), hold: HeldBy::Cut { _cut: cut } })
     }
 
     pub(super) fn drain(&self) -> Result<()> {
@@ -291,13 +292,13 @@ impl Engine {
     pub fn reserve_pinned(&self, bytes: u64) -> Result<()> {
         let heap = self.memory.open_heaps().next().unwrap_or(self.memory.devices[0].heap());
         if bytes == 0 {
-            self.reserve.release();
+            self.pinned_cache.release();
             self.memory.sweep();
             return Ok(());
         }
         let _pass = self.gate().enter(heap.index, Touch::Driver)?;
         heap.open()?;
-        self.reserve.take(heap, bytes).map(drop)
+        self.pinned_cache.take(heap, bytes).map(drop)
     }
 
     /// Ends the checkpoints of a scope and of those under it. It comes before their buffers are closed, so that
@@ -310,7 +311,7 @@ impl Engine {
         self.closed.fetch_or(prefix.is_empty(), SeqCst);
         let closing: Vec<_> = scopes.extract_if(|scope, _| scope.starts_with(prefix)).collect();
         drop(scopes);
-        closing.iter().for_each(|(_, ledger)| ledger.close());
+        closing.iter().for_each(|(_, scope)| scope.close());
         if prefix.is_empty() {
             drop(self.states.forget_under(prefix));
             self.idle.lock().take().inspect(|timer| timer.stop());
@@ -330,10 +331,10 @@ impl Engine {
     /// After the root scope and the gate have closed: waits for what is being written, and says whether the
     /// driver can still be called.
     pub fn finish(&self) -> bool {
-        let _turn = self.turns.take(Claim::Everything, &|| Ok(()));
+        let _lock = self.locks.take(LockTarget::Everything, &|| Ok(()));
         self.sweeper.wait();
         let released = self.suspension.lock().take().is_some_and(|suspension| suspension.released);
-        self.reserve.release();
+        self.pinned_cache.release();
         // Other libraries in the process would otherwise be locked out of CUDA for good.
         let reclaimed = || self.driver().reclaim_process(&vec![0; self.memory.devices.len()]);
         !released

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use super::CheckpointOptions;
+use super::copier::Gather;
 use super::engine::Engine;
-use super::pipeline::Gather;
-use super::results::Meter;
+use super::locks::PATIENCE;
+use super::results::ProgressTracker;
 use super::snapshot::Snapshot;
 use super::store::fs::{self, File, Lock};
 use super::store::io::Output;
 use super::store::safetensors::{self, Tensor};
-use super::turns::PATIENCE;
 use crate::backend::Span;
 use crate::error::{Result, ensure, err};
 
@@ -34,14 +34,14 @@ impl Engine {
     }
 
     fn write_export(&self, prefix: &str, path: &Path, options: &CheckpointOptions) -> Result<()> {
-        let (_paused, ledger) = (self.arrive()?, self.ledger(prefix)?);
-        let _turn = self.turn(&ledger, &options.control)?;
-        let mut moment = self.hold(&ledger, &options.control)?;
+        let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);
+        let _lock = self.lock(&scope, &options.control)?;
+        let mut quiesced = self.hold(&scope, &options.control)?;
         self.check_whole(prefix)?;
-        moment.drain(self)?;
-        moment.freeze(self);
-        let mut buffers = ledger.history.lock().census(&self.memory.shared.names, prefix).buffers.clone();
-        ledger.check_open()?;
+        quiesced.drain(self)?;
+        quiesced.freeze(self);
+        let mut buffers = scope.history.lock().buffer_list(&self.memory.shared.names, prefix).buffers.clone();
+        scope.check_open()?;
 
         // Wide types first, so that each tensor is aligned for its own.
         buffers.sort_by(|a, b| (b.dtype.size(), &a.name).cmp(&(a.dtype.size(), &b.name)));
@@ -53,8 +53,8 @@ impl Engine {
             bytes: it.bytes,
         });
         let gathers: Vec<Gather> = gathers.collect();
-        let snapshot = Snapshot::take(self, &moment, &gathers, Vec::new(), options)?;
-        let _moment = (snapshot.tier(&gathers) == super::SnapshotTier::WriteThrough).then_some(moment);
+        let snapshot = Snapshot::take(self, &quiesced, &gathers, Vec::new(), options)?;
+        let _quiesced = (snapshot.tier(&gathers) == super::SnapshotTier::WriteThrough).then_some(quiesced);
 
         let tensors = buffers.iter().map(|it| Tensor {
             name: it.name.to_string(),
@@ -63,16 +63,17 @@ impl Engine {
             bytes: it.bytes,
         });
         let header = safetensors::render(&tensors.collect::<Vec<_>>())?;
-        let meter = Meter::new(&options.control, self.gate(), buffers.iter().map(|it| it.bytes).sum());
-        let mut output = Output::create(path, options.access(), header.len() as u64 + meter.total())?;
+        let tracker =
+            ProgressTracker::new(&options.control, self.gate(), buffers.iter().map(|it| it.bytes).sum());
+        let mut output = Output::create(path, options.access(), header.len() as u64 + tracker.total())?;
         output.append(&header)?;
         for (index, &gather) in gathers.iter().enumerate() {
             snapshot.read(self, index, gather, &mut |piece| {
                 output.append(piece)?;
-                meter.add(piece.len())
+                tracker.add(piece.len())
             })?;
         }
-        drop((snapshot, _moment));
+        drop((snapshot, _quiesced));
         output.finish()
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::layout::{Census, Layout};
+use super::layout::{BufferList, Layout};
 use super::store::manifest::{BufferRecord, Id};
 use crate::memory::{Buffer, Names};
 
@@ -20,8 +20,8 @@ pub(super) struct History {
     pub changed_bytes: Vec<u64>,
     /// The latest first.
     bases: VecDeque<Base>,
-    census: Arc<Census>,
-    /// The census in name order, and the version of the registry that it is true of.
+    buffer_list: Arc<BufferList>,
+    /// The list in name order, and the version of the registry that it is true of.
     by_name: Vec<Arc<BufferRecord>>,
     version: Option<u64>,
 }
@@ -37,10 +37,10 @@ pub(super) struct Base {
 impl History {
     /// The scope's buffers now. Costs nothing unless a name has come or gone somewhere in the runtime, and is
     /// the same object as last time unless that was in this scope.
-    pub fn census(&mut self, names: &Names, prefix: &str) -> Arc<Census> {
+    pub fn buffer_list(&mut self, names: &Names, prefix: &str) -> Arc<BufferList> {
         let version = Some(names.version());
         if std::mem::replace(&mut self.version, version) == version {
-            return self.census.clone();
+            return self.buffer_list.clone();
         }
         let before = std::mem::take(&mut self.by_name);
         let (mut old, mut kept) = (before.iter().peekable(), 0);
@@ -52,9 +52,9 @@ impl History {
             self.by_name.push(same.cloned().unwrap_or_else(|| record(name, &buffer)));
         }
         if kept != before.len() || kept != self.by_name.len() {
-            self.census = Arc::new(Census::new(self.by_name.clone()));
+            self.buffer_list = Arc::new(BufferList::new(self.by_name.clone()));
         }
-        self.census.clone()
+        self.buffer_list.clone()
     }
 
     /// Where a save to `root` starts from. A new directory borrows the latest layout, without its files.

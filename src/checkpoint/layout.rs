@@ -8,7 +8,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use super::pipeline::Gather;
+use super::copier::Gather;
 use super::store::manifest::{BufferRecord, Manifest, PartRecord, to_json};
 use super::store::safetensors::{self, Tensor};
 use super::store::shard::{Stamp, Stored};
@@ -29,17 +29,17 @@ const MAX_SCRAPS: usize = 32;
 
 /// A scope's named buffers, in order of device and address.
 #[derive(Default)]
-pub(super) struct Census {
+pub(super) struct BufferList {
     pub buffers: Vec<Arc<BufferRecord>>,
     pub bytes: u64,
     json: OnceLock<String>,
 }
 
-impl Census {
-    pub fn new(mut buffers: Vec<Arc<BufferRecord>>) -> Census {
+impl BufferList {
+    pub fn new(mut buffers: Vec<Arc<BufferRecord>>) -> BufferList {
         buffers.sort_unstable_by_key(|buffer| (buffer.device, buffer.address));
         let bytes = buffers.iter().map(|buffer| buffer.bytes).sum();
-        Census { buffers, bytes, json: OnceLock::new() }
+        BufferList { buffers, bytes, json: OnceLock::new() }
     }
 
     /// The manifest's list of buffers.
@@ -50,15 +50,15 @@ impl Census {
 
 /// A whole buffer, or one range of a large one.
 #[derive(Clone)]
-pub(super) struct Part {
+pub(super) struct ShardPart {
     buffer: Arc<BufferRecord>,
     offset: u64,
 }
 
-impl Part {
-    fn all_of(buffer: &Arc<BufferRecord>) -> impl Iterator<Item = Part> {
+impl ShardPart {
+    fn all_of(buffer: &Arc<BufferRecord>) -> impl Iterator<Item = ShardPart> {
         let count = if buffer.bytes <= WHOLE_BYTES { 1 } else { buffer.bytes.div_ceil(SHARD_BYTES) };
-        (0..count).map(|index| Part { buffer: buffer.clone(), offset: index * SHARD_BYTES })
+        (0..count).map(|index| ShardPart { buffer: buffer.clone(), offset: index * SHARD_BYTES })
     }
 
     fn is_range(&self) -> bool {
@@ -91,7 +91,7 @@ impl Part {
 /// The parts of one file, all on one device.
 pub(super) struct Shard {
     pub device: usize,
-    parts: Vec<Part>,
+    parts: Vec<ShardPart>,
     /// Where each part lives.
     pub spans: Vec<Span>,
     pub bytes: u64,
@@ -99,13 +99,14 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    fn new(parts: Vec<Part>) -> Arc<Shard> {
-        let span = |part: &Part| Span { address: part.buffer.address + part.offset, bytes: part.bytes() };
+    fn new(parts: Vec<ShardPart>) -> Arc<Shard> {
+        let span =
+            |part: &ShardPart| Span { address: part.buffer.address + part.offset, bytes: part.bytes() };
         Arc::new(Shard {
             device: parts[0].buffer.device,
             spans: parts.iter().map(span).collect(),
-            bytes: parts.iter().map(Part::bytes).sum(),
-            header_bytes: parts.iter().map(Part::header_bytes).sum(),
+            bytes: parts.iter().map(ShardPart::bytes).sum(),
+            header_bytes: parts.iter().map(ShardPart::header_bytes).sum(),
             parts,
         })
     }
@@ -115,12 +116,12 @@ impl Shard {
     }
 
     pub fn header(&self) -> Result<Vec<u8>> {
-        safetensors::render(&self.parts.iter().map(Part::tensor).collect::<Vec<_>>())
+        safetensors::render(&self.parts.iter().map(ShardPart::tensor).collect::<Vec<_>>())
     }
 
     /// The parts for a manifest, still without checksums.
     pub fn records(&self) -> Vec<PartRecord> {
-        let record = |part: &Part| PartRecord {
+        let record = |part: &ShardPart| PartRecord {
             buffer: part.buffer.name.clone(),
             offset: part.offset,
             bytes: part.bytes(),
@@ -133,7 +134,7 @@ impl Shard {
 
 /// A shard, and what is known of its content.
 #[derive(Clone)]
-pub(super) struct Slot {
+pub(super) struct ShardState {
     pub shard: Arc<Shard>,
     /// The fingerprint of each part. Empty until this process has taken them.
     prints: Arc<[u128]>,
@@ -141,7 +142,7 @@ pub(super) struct Slot {
     pub stored: Option<Arc<Stored>>,
 }
 
-impl Slot {
+impl ShardState {
     /// Each step is a bijection of the part's fingerprint, so a change in one part always shows.
     pub fn fingerprint(&self) -> u128 {
         const ODD: u128 = 0x2360_ED05_1FC6_5DA4_4385_DF64_9FCC_F645;
@@ -151,13 +152,13 @@ impl Slot {
 
 #[derive(Clone, Default)]
 pub(super) struct Layout {
-    pub census: Arc<Census>,
-    pub slots: Vec<Slot>,
+    pub buffer_list: Arc<BufferList>,
+    pub slots: Vec<ShardState>,
 }
 
 impl Layout {
     /// The bytes of the chosen slots on each of `devices`.
-    pub fn bytes_by_device(&self, devices: usize, chosen: impl Fn(&Slot) -> bool) -> Vec<u64> {
+    pub fn bytes_by_device(&self, devices: usize, chosen: impl Fn(&ShardState) -> bool) -> Vec<u64> {
         let mut bytes = vec![0; devices];
         let shards = self.slots.iter().filter(|slot| chosen(slot)).map(|slot| &slot.shard);
         shards.for_each(|shard| bytes[shard.device] += shard.bytes);
@@ -165,20 +166,24 @@ impl Layout {
     }
 
     /// The layout of a generation that was just verified, so that the next save can link to it. It knows no
-    /// addresses until it is given a census. Shards that this code would not have cut the same way are left out.
+    /// addresses until it is given a list of buffers. Shards that this code would not have cut the same way are left out.
     pub fn adopt(manifest: Manifest, stamps: Vec<Stamp>) -> Layout {
         let buffers: Vec<Arc<BufferRecord>> = manifest.buffers.into_iter().map(Arc::new).collect();
         let slots = manifest.shards.into_iter().zip(stamps).filter_map(|(record, stamp)| {
             let part = |stored: &PartRecord| {
-                let part = Part { buffer: buffers[stored.index].clone(), offset: stored.offset };
+                let part = ShardPart { buffer: buffers[stored.index].clone(), offset: stored.offset };
                 let usual = part.offset.is_multiple_of(SHARD_BYTES) && (part.is_range() || part.offset == 0);
                 (usual && part.bytes() == stored.bytes).then_some(part)
             };
-            let parts: Vec<Part> = record.parts.iter().map(part).collect::<Option<_>>()?;
+            let parts: Vec<ShardPart> = record.parts.iter().map(part).collect::<Option<_>>()?;
             let shard = (!parts.is_empty()).then(|| Shard::new(parts))?;
-            Some(Slot { shard, prints: Arc::default(), stored: Some(Arc::new(Stored::new(record, stamp))) })
+            Some(ShardState {
+                shard,
+                prints: Arc::default(),
+                stored: Some(Arc::new(Stored::new(record, stamp))),
+            })
         });
-        Layout { slots: slots.collect(), census: Arc::default() }
+        Layout { slots: slots.collect(), buffer_list: Arc::default() }
     }
 
     /// The same arrangement, with no files behind it.
@@ -189,30 +194,31 @@ impl Layout {
     }
 
     /// Follows the buffers that have come, gone or moved.
-    pub fn follow(&mut self, census: &Arc<Census>) {
-        if Arc::ptr_eq(&self.census, census) {
+    pub fn follow(&mut self, buffer_list: &Arc<BufferList>) {
+        if Arc::ptr_eq(&self.buffer_list, buffer_list) {
             return;
         }
-        self.census = census.clone();
+        self.buffer_list = buffer_list.clone();
         let mut placed = HashSet::new();
         if !self.slots.is_empty() {
-            let by_name: HashMap<&str, _> = census.buffers.iter().map(|it| (&*it.name, it)).collect();
+            let by_name: HashMap<&str, _> = buffer_list.buffers.iter().map(|it| (&*it.name, it)).collect();
             self.slots.retain_mut(|slot| {
-                let current = |Part { buffer: old, offset }: &Part| {
+                let current = |ShardPart { buffer: old, offset }: &ShardPart| {
                     let new = *by_name.get(&*old.name)?;
                     let same = (new.dtype, &new.shape) == (old.dtype, &old.shape);
-                    same.then(|| Part { buffer: new.clone(), offset: *offset })
+                    same.then(|| ShardPart { buffer: new.clone(), offset: *offset })
                 };
-                let parts: Option<Vec<Part>> = slot.shard.parts.iter().map(current).collect();
-                let on_one_device =
-                    |parts: &Vec<Part>| parts.iter().all(|part| part.buffer.device == parts[0].buffer.device);
+                let parts: Option<Vec<ShardPart>> = slot.shard.parts.iter().map(current).collect();
+                let on_one_device = |parts: &Vec<ShardPart>| {
+                    parts.iter().all(|part| part.buffer.device == parts[0].buffer.device)
+                };
                 let Some(parts) = parts.filter(on_one_device) else { return false };
                 placed.extend(parts.iter().map(|part| (Arc::as_ptr(&part.buffer), part.offset)));
                 slot.shard = Shard::new(parts);
                 true
             });
         }
-        let parts = census.buffers.iter().flat_map(Part::all_of);
+        let parts = buffer_list.buffers.iter().flat_map(ShardPart::all_of);
         self.pack(
             parts
                 .filter(|part| !placed.contains(&(Arc::as_ptr(&part.buffer), part.offset)))
@@ -239,7 +245,7 @@ impl Layout {
             let fingerprint = slot.fingerprint();
             slot.stored.take_if(|stored| stored.record.fingerprint != fingerprint);
 
-            let Slot { shard, prints, stored } = &*slot;
+            let ShardState { shard, prints, stored } = &*slot;
             let is_steady = |index: usize| stored.is_some() || before.get(index) == Some(&prints[index]);
             let is_mixed = stored.is_none() && !before.is_empty() && before != *prints && {
                 let spans = shard.spans.iter().enumerate();
@@ -260,13 +266,13 @@ impl Layout {
     }
 
     fn target(&self) -> u64 {
-        (self.census.bytes / SHARDS_WANTED).clamp(MIN_SHARD_BYTES, SHARD_BYTES)
+        (self.buffer_list.bytes / SHARDS_WANTED).clamp(MIN_SHARD_BYTES, SHARD_BYTES)
     }
 
     /// Adds shards for parts that come grouped by device, each with its fingerprint if that is known.
-    fn pack(&mut self, parts: impl Iterator<Item = (Part, Option<u128>)>) {
+    fn pack(&mut self, parts: impl Iterator<Item = (ShardPart, Option<u128>)>) {
         let target = self.target();
-        let (mut open, mut bytes, mut header_bytes) = (Vec::<(Part, _)>::new(), 0, 0);
+        let (mut open, mut bytes, mut header_bytes) = (Vec::<(ShardPart, _)>::new(), 0, 0);
         for (part, print) in parts {
             if part.is_range() || part.bytes() >= target / 2 {
                 self.add(vec![(part, print)]);
@@ -286,12 +292,12 @@ impl Layout {
         }
     }
 
-    fn add(&mut self, mut parts: Vec<(Part, Option<u128>)>) {
+    fn add(&mut self, mut parts: Vec<(ShardPart, Option<u128>)>) {
         // The format allows no gaps. Odd sizes go last, so that every tensor is aligned for its type, and as
         // many as possible for the widest copies.
         parts.sort_by_key(|(part, _)| std::cmp::Reverse(part.bytes().trailing_zeros().min(4)));
         let prints = parts.iter().filter_map(|(_, print)| *print).collect();
         let shard = Shard::new(parts.into_iter().map(|(part, _)| part).collect());
-        self.slots.push(Slot { shard, prints, stored: None });
+        self.slots.push(ShardState { shard, prints, stored: None });
     }
 }

@@ -3,27 +3,27 @@
 //! Checkpoints are taken and restored through a [`Scope`](crate::Scope). The functions here work on a
 //! checkpoint directory alone, with no device and no runtime.
 
+mod copier;
 mod engine;
 mod export;
-mod fill;
 mod history;
 mod layout;
+mod loader;
+mod locks;
 mod options;
 mod parallel;
 mod parked;
-mod pipeline;
 mod restore;
 mod results;
 mod save;
 mod schedule;
 mod snapshot;
-mod spare;
 mod states;
 mod stats;
 mod store;
 mod suspend;
+mod temp;
 mod termination;
-mod turns;
 
 pub(crate) use engine::Engine;
 pub use options::{CheckpointOptions, RestoreOptions, SuspendLevel, SuspendOptions, VerifyOptions};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::engine::Engine;
-use super::spare::Pinned;
+use super::temp::CachedPinned;
 use crate::backend::{Span, Transfer};
 use crate::error::{Bytes, Result, ensure, err};
 use crate::memory::{BACKING, Heap};
@@ -17,7 +17,7 @@ struct Piece {
 }
 
 pub(super) struct Parked {
-    pinned: Option<Pinned>,
+    pinned: Option<CachedPinned>,
     /// For each device, in order: the occupied ranges, and their offsets in the pinned memory.
     runs: Vec<Vec<(Span, u64)>>,
     /// In order of offset within each device, so that all the devices' copies run at once.
@@ -36,7 +36,7 @@ impl Parked {
             }
         }
         let through = engine.memory.open_heaps().next().filter(|_| bytes > 0);
-        let pinned = through.map(|heap| engine.reserve.take(heap, bytes)).transpose()?;
+        let pinned = through.map(|heap| engine.pinned_cache.take(heap, bytes)).transpose()?;
         let base = pinned.as_ref().map_or(0, |pinned| pinned.span().address);
 
         let mut pieces = Vec::new();
@@ -59,10 +59,10 @@ impl Parked {
     /// Copies everything out, unmapping each piece while the next is copied. After a failure, the pieces that
     /// are unmapped have been copied.
     pub fn move_out(&self, engine: &Engine) -> Result<()> {
-        engine.pipeline.finishing(|| {
+        engine.copier.finishing(|| {
             let mut copied = Vec::with_capacity(self.pieces.len());
             for piece in &self.pieces {
-                let stream = engine.pipeline.stream(piece.device)?;
+                let stream = engine.copier.stream(piece.device)?;
                 piece.copies.iter().try_for_each(|&copy| stream.driver().copy(stream.raw(), copy))?;
                 copied.push(stream.event()?);
             }
@@ -98,9 +98,9 @@ impl Parked {
         }
         let absent: Vec<&Piece> = self.absent(engine).collect();
         let mut mapped = 0;
-        let outcome = engine.pipeline.finishing(|| {
+        let outcome = engine.copier.finishing(|| {
             absent.iter().try_for_each(|piece| {
-                let stream = engine.pipeline.stream(piece.device)?;
+                let stream = engine.copier.stream(piece.device)?;
                 heap(engine, piece).map_piece(piece.address)?;
                 mapped += 1;
                 piece.copies.iter().try_for_each(|&Transfer { from, to, bytes }| {

@@ -1,13 +1,13 @@
-//! Bringing a generation back, and loading someone else's model, by way of [`super::fill`].
+//! Bringing a generation back, and loading someone else's model, by way of [`super::loader`].
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
 use super::engine::{Engine, Overwriter};
-use super::fill::{Fill, Input, Job, Wanted, make_missing};
 use super::history::Base;
 use super::layout::Layout;
+use super::loader::{JobInput, Loader, ReadJob, Wanted, make_missing};
 use super::options::Control;
 use super::store::directory::Held;
 use super::store::manifest::{BufferRecord, KernelRecord, Source};
@@ -34,8 +34,8 @@ impl Engine {
             "the checkpoint directory's path is empty"
         );
         options.devices.values().try_for_each(|&device| self.memory.device(device).map(drop))?;
-        let (_paused, ledger) = (self.arrive()?, self.ledger(prefix)?);
-        let mut turn = Some(self.turn_awake(&ledger, &options.control)?);
+        let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);
+        let mut lock = Some(self.lock_awake(&scope, &options.control)?);
         let started = Instant::now();
         let Some(held) = Held::find(directory, options.generation)? else { return Ok(None) };
         let in_the_files = |error: Error| match error.kind() {
@@ -62,21 +62,22 @@ impl Engine {
             let address = (device == saved.device).then_some(saved.address);
             Wanted { name: &saved.name, dtype: saved.dtype, shape: &saved.shape, device, address }
         });
-        let jobs = manifest.shards.iter().map(|record| Job {
-            input: Input::Shard { generation: &held.path, record },
+        let jobs = manifest.shards.iter().map(|record| ReadJob {
+            input: JobInput::Shard { generation: &held.path, record },
             parts: record.parts.iter().map(|part| (part.index, part.offset, part.bytes)).collect(),
         });
         let (wanted, jobs): (Vec<_>, Vec<_>) = (wanted.collect(), jobs.collect());
-        let made = make_missing(self, &ledger, &wanted, &options.control, &mut turn)?;
+        let made = make_missing(self, &scope, &wanted, &options.control, &mut lock)?;
         let before_cut = started.elapsed();
 
-        let mut moment = self.hold(&ledger, &options.control)?;
+        let mut quiesced = self.hold(&scope, &options.control)?;
         let held_at = Instant::now();
-        let fill = Fill::prepare(self, &ledger, &wanted, made, true)?;
+        let loader = Loader::prepare(self, &scope, &wanted, made, true)?;
         let limit = options.staging_limit.unwrap_or(u64::MAX);
-        let verified = fill.read(Some(&mut moment), &jobs, limit, &options.control).map_err(in_the_files)?;
+        let verified =
+            loader.read(Some(&mut quiesced), &jobs, limit, &options.control).map_err(in_the_files)?;
         let copy_time = verified.apply(Overwriter::Restore)?;
-        moment.thaw();
+        quiesced.thaw();
         manifest.peers.iter().for_each(|grant| self.memory.regrant(grant.map(place)));
         for KernelRecord { name, source } in std::mem::take(&mut manifest.kernels) {
             let source = match source {
@@ -88,12 +89,12 @@ impl Engine {
         let state = std::mem::take(&mut manifest.state);
         self.states.restore(self.gate(), prefix, state, self.timeout(&options.control))?;
         self.torn.lock().retain(|(scope, _)| !scope.starts_with(prefix));
-        drop(moment);
+        drop(quiesced);
 
         let moved = |(saved, buffer): &(&BufferRecord, &Buffer)| {
             (saved.device, saved.address) != (buffer.device(), buffer.span().address)
         };
-        let relocated = manifest.buffers.iter().zip(&fill.buffers).filter(moved);
+        let relocated = manifest.buffers.iter().zip(&loader.buffers).filter(moved);
         let result = RestoreResult {
             generation: held.number,
             buffers: manifest.buffers.len(),
@@ -102,7 +103,7 @@ impl Engine {
             replay_time: (before_cut + held_at.elapsed()).saturating_sub(copy_time),
             relocated: relocated.map(|(saved, _)| saved.name.to_string()).collect(),
         };
-        let mut history = ledger.history.lock();
+        let mut history = scope.history.lock();
         history.known.insert(manifest.id);
         let layout = Layout::adopt(manifest, stamps);
         history.remember(Base { root: held.root.clone(), number: held.number, layout });
@@ -119,9 +120,9 @@ impl Engine {
     ) -> Result<BTreeMap<String, Buffer>> {
         self.memory.device(device)?;
         self.gate().check_may_cut()?;
-        let ledger = self.ledger(prefix)?;
+        let scope = self.scope(prefix)?;
         let files = model::read(path)?;
-        let (mut wanted, mut jobs) = (Vec::new(), Vec::<Job>::new());
+        let (mut wanted, mut jobs) = (Vec::new(), Vec::<ReadJob>::new());
         for file in &files {
             // Where in the file the last job began and has got to.
             let mut open = None;
@@ -130,8 +131,8 @@ impl Engine {
                     let (at, bytes) = (start + offset, JOB_BYTES.min(tensor.bytes - offset));
                     let has_room = |&(began, end): &(u64, u64)| end == at && at + bytes - began <= JOB_BYTES;
                     let (began, _) = open.filter(has_room).unwrap_or_else(|| {
-                        jobs.push(Job {
-                            input: Input::Plain { path: &file.path, offset: at },
+                        jobs.push(ReadJob {
+                            input: JobInput::Plain { path: &file.path, offset: at },
                             parts: Vec::new(),
                         });
                         (at, at)
@@ -144,18 +145,18 @@ impl Engine {
             }
         }
 
-        let mut turn = Some(self.turn_awake(&ledger, control)?);
-        let made = make_missing(self, &ledger, &wanted, control, &mut turn)?;
+        let mut lock = Some(self.lock_awake(&scope, control)?);
+        let made = make_missing(self, &scope, &wanted, control, &mut lock)?;
         // Work goes on while a model loads, unless it is going over buffers that are in use.
         let names = &self.memory.shared.names;
         let overwrites = wanted.iter().any(|it| names.get(&format!("{prefix}{}", it.name)).is_some());
         let _paused = overwrites.then(|| self.gate().pause_holder());
-        let mut moment = overwrites.then(|| self.hold(&ledger, control)).transpose()?;
-        let fill = Fill::prepare(self, &ledger, &wanted, made, moment.is_some())?;
-        fill.read(moment.as_mut(), &jobs, u64::MAX, control)?.apply(Overwriter::Load)?;
-        if moment.is_some() {
+        let mut quiesced = overwrites.then(|| self.hold(&scope, control)).transpose()?;
+        let loader = Loader::prepare(self, &scope, &wanted, made, quiesced.is_some())?;
+        loader.read(quiesced.as_mut(), &jobs, u64::MAX, control)?.apply(Overwriter::Load)?;
+        if quiesced.is_some() {
             self.torn.lock().retain(|(scope, by)| !(**scope == *prefix && *by == Overwriter::Load));
         }
-        Ok(wanted.iter().map(|it| it.name.to_owned()).zip(fill.buffers).collect())
+        Ok(wanted.iter().map(|it| it.name.to_owned()).zip(loader.buffers).collect())
     }
 }

@@ -93,7 +93,7 @@ impl Progress {
 }
 
 /// Counts the bytes of one operation, for its listener and against its deadline.
-pub(crate) struct Meter {
+pub(crate) struct ProgressTracker {
     control: Control,
     gate: Arc<Gate>,
     total: u64,
@@ -101,11 +101,11 @@ pub(crate) struct Meter {
     counts: Mutex<(u64, u64)>,
 }
 
-impl Meter {
+impl ProgressTracker {
     const STEP: u64 = 16 << 20;
 
-    pub fn new(control: &Control, gate: &Arc<Gate>, total: u64) -> Meter {
-        Meter { control: control.clone(), gate: gate.clone(), total, counts: Mutex::default() }
+    pub fn new(control: &Control, gate: &Arc<Gate>, total: u64) -> ProgressTracker {
+        ProgressTracker { control: control.clone(), gate: gate.clone(), total, counts: Mutex::default() }
     }
 
     pub fn total(&self) -> u64 {

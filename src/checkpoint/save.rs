@@ -6,29 +6,29 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::engine::{Engine, Ledger};
+use super::engine::{Engine, ScopeState};
 use super::history::Base;
-use super::layout::{Layout, Slot};
+use super::layout::{Layout, ShardState};
+use super::locks::OperationLock;
 use super::options::RETAINED;
-use super::results::Meter;
+use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, fingerprints, mapping_meanwhile};
 use super::store::directory::generation_path;
 use super::store::io::Aligned;
 use super::store::manifest::{DeviceRecord, Id, KernelRecord, Manifest, PoolRecord, Source};
 use super::store::shard::Stored;
 use super::store::writer::Writer;
-use super::turns::Turn;
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier, parallel};
 use crate::backend::Backend;
 use crate::compute::KernelSource;
 use crate::error::{Error, Result, ensure, err};
 
-/// A checkpoint whose snapshot has been taken. The fields drop in order, the turn last.
+/// A checkpoint whose snapshot has been taken. The fields drop in order, the lock last.
 struct Save {
     snapshot: Option<Snapshot>,
     writer: Writer,
     engine: Arc<Engine>,
-    ledger: Arc<Ledger>,
+    scope: Arc<ScopeState>,
     options: CheckpointOptions,
     manifest: Manifest,
     base: Base,
@@ -36,13 +36,13 @@ struct Save {
     changed: Vec<usize>,
     /// The generation that this one follows.
     previous: Option<Id>,
-    meter: Meter,
+    tracker: ProgressTracker,
     tier: SnapshotTier,
     /// Whether the data left the device before this save began, so that no later fault can have touched it.
     parked: bool,
     started: Instant,
     stall: Duration,
-    _turn: Turn,
+    _lock: OperationLock,
 }
 
 impl Engine {
@@ -52,19 +52,19 @@ impl Engine {
         directory: &Path,
         options: &CheckpointOptions,
     ) -> Result<CheckpointResult> {
-        self.checkpoint_ledger(&self.ledger(prefix)?, directory, options)
+        self.checkpoint_scope(&self.scope(prefix)?, directory, options)
     }
 
-    pub(super) fn checkpoint_ledger(
+    pub(super) fn checkpoint_scope(
         self: &Arc<Self>,
-        ledger: &Arc<Ledger>,
+        scope: &Arc<ScopeState>,
         directory: &Path,
         options: &CheckpointOptions,
     ) -> Result<CheckpointResult> {
         let _paused = self.arrive()?;
-        Save::start(self, ledger, directory, options)
+        Save::start(self, scope, directory, options)
             .and_then(Save::finish)
-            .inspect_err(|it| self.tally.fail(it))
+            .inspect_err(|it| self.counters.fail(it))
     }
 
     pub fn checkpoint_async(
@@ -74,31 +74,31 @@ impl Engine {
         options: &CheckpointOptions,
     ) -> Result<PendingCheckpoint> {
         let _paused = self.arrive()?;
-        let save = Save::start(self, &self.ledger(prefix)?, directory, options);
-        let (save, engine) = (save.inspect_err(|it| self.tally.fail(it))?, self.clone());
-        Ok(in_background(move || save.finish().inspect_err(|it| engine.tally.fail(it))))
+        let save = Save::start(self, &self.scope(prefix)?, directory, options);
+        let (save, engine) = (save.inspect_err(|it| self.counters.fail(it))?, self.clone());
+        Ok(in_background(move || save.finish().inspect_err(|it| engine.counters.fail(it))))
     }
 
     /// Fails now if a checkpoint to this directory would be refused later, when nobody is there to see it.
     pub(super) fn check_directory(
         &self,
-        ledger: &Ledger,
+        scope: &ScopeState,
         directory: &Path,
         options: &CheckpointOptions,
     ) -> Result<()> {
-        let _turn = self.turn(ledger, &options.control)?;
-        self.open_writer(ledger, directory, options).map(drop)
+        let _lock = self.lock(scope, &options.control)?;
+        self.open_writer(scope, directory, options).map(drop)
     }
 
     fn open_writer(
         &self,
-        ledger: &Ledger,
+        scope: &ScopeState,
         directory: &Path,
         options: &CheckpointOptions,
     ) -> Result<(Writer, Option<Id>)> {
         options.validate()?;
         let writer = Writer::open(directory, options.access(), &self.sweeper)?;
-        let previous = writer.check_lineage(|id| ledger.history.lock().known.contains(&id));
+        let previous = writer.check_lineage(|id| scope.history.lock().known.contains(&id));
         Ok((writer, if options.overwrite { previous.unwrap_or(None) } else { previous? }))
     }
 }
@@ -123,16 +123,16 @@ impl Save {
     /// Everything up to the point where work can go on.
     fn start(
         engine: &Arc<Engine>,
-        ledger: &Arc<Ledger>,
+        scope: &Arc<ScopeState>,
         directory: &Path,
         options: &CheckpointOptions,
     ) -> Result<Save> {
         let (started, unmet) = (Instant::now(), engine.gate().unmet_demands());
-        let attempt = |turn| Save::attempt(engine, ledger, directory, options, turn, started);
-        match attempt(engine.turn(ledger, &options.control)?) {
+        let attempt = |lock| Save::attempt(engine, scope, directory, options, lock, started);
+        match attempt(engine.lock(scope, &options.control)?) {
             // A callback wanted the device, which cannot come back until the scope is let go.
             Err(_) if engine.gate().unmet_demands() != unmet => {
-                attempt(engine.turn_awake(ledger, &options.control)?)
+                attempt(engine.lock_awake(scope, &options.control)?)
             }
             outcome => outcome,
         }
@@ -140,19 +140,19 @@ impl Save {
 
     fn attempt(
         engine: &Arc<Engine>,
-        ledger: &Arc<Ledger>,
+        scope: &Arc<ScopeState>,
         directory: &Path,
         options: &CheckpointOptions,
-        turn: Turn,
+        lock: OperationLock,
         started: Instant,
     ) -> Result<Save> {
-        let (prefix, names) = (&*ledger.prefix, &engine.memory.shared.names);
+        let (prefix, names) = (&*scope.prefix, &engine.memory.shared.names);
         ensure!(
-            options.control.deadline.is_some() || !ledger.last.lock().has_begun(),
+            options.control.deadline.is_some() || !scope.last.lock().has_begun(),
             Checkpoint,
             "this scope's final checkpoint has been asked for, and none may follow it"
         );
-        let (writer, previous) = engine.open_writer(ledger, directory, options)?;
+        let (writer, previous) = engine.open_writer(scope, directory, options)?;
         ensure!(
             !options.continuing || previous.is_some(),
             Checkpoint,
@@ -165,38 +165,41 @@ impl Save {
             .retain
             .or_else(|| goes_on.then(|| writer.last_retain())?)
             .filter(|&count| count != RETAINED);
-        let mut base = ledger.history.lock().base(&writer.root);
+        let mut base = scope.history.lock().base(&writer.root);
         let had_buffers = !base.layout.slots.is_empty();
         // Done again under the cut, by when there is usually nothing left to do.
-        base.layout.follow(&ledger.history.lock().census(names, prefix));
+        base.layout.follow(&scope.history.lock().buffer_list(names, prefix));
 
         let asked = Instant::now();
         // Declared first, so that the application's objects are not dropped under the cut.
         let (mut state, owners);
-        let mut moment = engine.hold(ledger, &options.control)?;
+        let mut quiesced = engine.hold(scope, &options.control)?;
         engine.check_whole(prefix)?;
-        moment.drain(engine)?;
+        quiesced.drain(engine)?;
         (state, owners) = engine.states.save(engine.gate(), prefix, engine.timeout(&options.control))?;
         if !state.is_empty() {
-            moment.drain(engine)?;
+            quiesced.drain(engine)?;
         }
-        moment.freeze(engine);
+        quiesced.freeze(engine);
         let membership = engine.membership.lock();
         engine.states.gone(&owners).iter().for_each(|name| _ = state.remove(&name[prefix.len()..]));
-        let census = ledger.history.lock().census(names, prefix);
+        let buffer_list = scope.history.lock().buffer_list(names, prefix);
         drop(membership);
-        base.layout.follow(&census);
-        ledger.check_open()?;
-        let (control, shrinking) = (&options.control, ledger.is_shrinking());
+        base.layout.follow(&buffer_list);
+        scope.check_open()?;
+        let (control, shrinking) = (&options.control, scope.is_shrinking());
         ensure!(!(control.can_wait && shrinking), Cancelled, "part of the scope has just been closed");
         ensure!(
-            !(control.unattended && census.buffers.is_empty() && (had_buffers || shrinking)),
+            !(control.unattended && buffer_list.buffers.is_empty() && (had_buffers || shrinking)),
             Checkpoint,
             "every named buffer of the scope has been closed, so nothing is saved over its last generation; \
              to save it empty, call checkpoint, or from outside set the overwrite option"
         );
         ensure!(
-            !(options.from_outside && !options.overwrite && census.buffers.is_empty() && state.is_empty()),
+            !(options.from_outside
+                && !options.overwrite
+                && buffer_list.buffers.is_empty()
+                && state.is_empty()),
             Checkpoint,
             "the scope has no named buffers and no state, so the process may be starting or ending; nothing was \
              saved. Set the overwrite option to save it empty"
@@ -211,20 +214,20 @@ impl Save {
             layout.bytes_by_device(devices, |slot| !options.incremental || slot.stored.is_none())
         };
         let (certain, all) = (unsaved(&base.layout), base.layout.bytes_by_device(devices, |_| true));
-        let likely = ledger.history.lock().changed_bytes.clone();
+        let likely = scope.history.lock().changed_bytes.clone();
         let foreseen = |device: usize| {
             likely.get(device).map_or(all[device], |it| all[device].min(certain[device] + it))
         };
         let still = asked.elapsed();
-        let (prints, spares) = mapping_meanwhile(engine, &moment, foreseen, options.device_limit, || {
-            fingerprints(engine, &moment, &base.layout)
+        let (prints, temps) = mapping_meanwhile(engine, &quiesced, foreseen, options.device_limit, || {
+            fingerprints(engine, &quiesced, &base.layout)
         });
         base.layout.update(prints?);
         let compared = asked.elapsed();
         if certain != all {
             let found =
                 unsaved(&base.layout).into_iter().zip(&certain).map(|(now, it)| now.saturating_sub(*it));
-            ledger.history.lock().changed_bytes = found.collect();
+            scope.history.lock().changed_bytes = found.collect();
         }
         let mut changed = Vec::new();
         for (index, slot) in base.layout.slots.iter_mut().enumerate() {
@@ -232,17 +235,21 @@ impl Save {
             changed.extend(slot.stored.is_none().then_some(index));
         }
         let gathers: Vec<_> = changed.iter().map(|&index| base.layout.slots[index].shard.gather()).collect();
-        let snapshot = Snapshot::take(engine, &moment, &gathers, spares, options)?;
+        let snapshot = Snapshot::take(engine, &quiesced, &gathers, temps, options)?;
         let live: Vec<usize> = (0..gathers.len()).filter(|&at| snapshot.is_live(at, &gathers[at])).collect();
 
         let mut save = Save {
-            meter: Meter::new(&options.control, engine.gate(), gathers.iter().map(|it| it.bytes).sum()),
+            tracker: ProgressTracker::new(
+                &options.control,
+                engine.gate(),
+                gathers.iter().map(|it| it.bytes).sum(),
+            ),
             tier: snapshot.tier(&gathers),
-            parked: moment.parked().is_some(),
+            parked: quiesced.parked().is_some(),
             snapshot: Some(snapshot),
             writer,
             engine: engine.clone(),
-            ledger: ledger.clone(),
+            scope: scope.clone(),
             options: options.clone(),
             manifest,
             base,
@@ -250,13 +257,13 @@ impl Save {
             previous,
             started,
             stall: Duration::ZERO,
-            _turn: turn,
+            _lock: lock,
         };
         if !live.is_empty() {
-            save.writer.begin(save.meter.total())?;
+            save.writer.begin(save.tracker.total())?;
             save.write(&live)?;
         }
-        drop(moment);
+        drop(quiesced);
         save.stall = asked.elapsed();
         log::debug!(
             "a checkpoint began its cut after {:.1?}; from then, it had the scope still at {still:.1?}, \
@@ -271,11 +278,11 @@ impl Save {
     fn write(&mut self, places: &[usize]) -> Result<()> {
         let snapshot = self.snapshot.as_ref().expect("it is kept until every shard is written");
         let written = parallel::map_in_background(places, |_: &mut (), &place| {
-            let slot @ Slot { shard, .. } = &self.base.layout.slots[self.changed[place]];
+            let slot @ ShardState { shard, .. } = &self.base.layout.slots[self.changed[place]];
             let mut file = self.writer.shard(place, &shard.header()?, shard.records(), slot.fingerprint())?;
             snapshot.read(&self.engine, place, shard.gather(), &mut |piece| {
                 file.write(piece)?;
-                self.meter.add(piece.len())
+                self.tracker.add(piece.len())
             })?;
             file.finish().map(Arc::new)
         })?;
@@ -290,29 +297,29 @@ impl Save {
         let left: Vec<_> =
             (0..self.changed.len()).filter(|&at| slots[self.changed[at]].stored.is_none()).collect();
         if self.tier != SnapshotTier::WriteThrough {
-            self.writer.begin(self.meter.total())?;
+            self.writer.begin(self.tracker.total())?;
         }
         self.write(&left)?;
         self.snapshot = None;
-        let bytes_written = self.meter.total() + self.reuse_unchanged()?;
+        let bytes_written = self.tracker.total() + self.reuse_unchanged()?;
         if self.options.keep {
             self.writer.keep()?;
         }
 
-        let Save { engine, ledger, writer, base, .. } = &self;
-        let census = base.layout.census.clone();
+        let Save { engine, scope, writer, base, .. } = &self;
+        let buffer_list = base.layout.buffer_list.clone();
         let shards: Vec<Arc<Stored>> = base.layout.slots.iter().filter_map(|it| it.stored.clone()).collect();
         ensure!(shards.len() == base.layout.slots.len(), Internal, "a shard was neither written nor linked");
-        writer.commit(&self.manifest, census.json(), &shards, || {
+        writer.commit(&self.manifest, buffer_list.json(), &shards, || {
             if !self.parked {
                 engine.driver().poison().check_all()?;
             }
             self.options.control.check_deadline()?;
             // Known from now, since a commit that reports failure may yet be there to find.
-            ledger.history.lock().known.insert(writer.id);
+            scope.history.lock().known.insert(writer.id);
             Ok(())
         })?;
-        let mut history = ledger.history.lock();
+        let mut history = scope.history.lock();
         self.previous.inspect(|previous| _ = history.known.remove(previous));
         history.remember(Base { number: writer.number, ..base.clone() });
         drop(history);
@@ -321,14 +328,14 @@ impl Save {
         let result = CheckpointResult {
             generation: writer.number,
             path: generation_path(&writer.root, writer.number),
-            buffers: census.buffers.len(),
-            bytes: census.bytes,
+            buffers: buffer_list.buffers.len(),
+            bytes: buffer_list.bytes,
             bytes_written,
             tier: self.tier,
             stall: self.stall,
             elapsed,
         };
-        engine.tally.commit(&result);
+        engine.counters.commit(&result);
         engine.observer.get().inspect(|observer| observer(&result));
         Ok(result)
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::engine::{Engine, Ledger};
+use super::engine::{Engine, ScopeState};
 use super::options::Control;
 use super::{CheckpointOptions, CheckpointResult, SuspendLevel, SuspendOptions};
 use crate::error::{ErrorKind, Result, ensure, err};
@@ -60,7 +60,7 @@ impl Timer {
 #[derive(Clone)]
 pub struct PeriodicCheckpoints {
     engine: Weak<Engine>,
-    ledger: Arc<Ledger>,
+    scope: Arc<ScopeState>,
     timer: Arc<Timer>,
     latest: Arc<Mutex<Option<Result<CheckpointResult>>>>,
 }
@@ -74,9 +74,9 @@ impl PeriodicCheckpoints {
     /// Takes no more, and waits for one that is being written.
     pub fn stop(&self) {
         self.timer.stop();
-        self.ledger.timers.lock().retain(|timer| !Arc::ptr_eq(timer, &self.timer));
+        self.scope.timers.lock().retain(|timer| !Arc::ptr_eq(timer, &self.timer));
         if let Some(engine) = self.engine.upgrade() {
-            drop(engine.turn(&self.ledger, &Control::default()));
+            drop(engine.lock(&self.scope, &Control::default()));
         }
     }
 }
@@ -96,10 +96,10 @@ impl Engine {
         options: &CheckpointOptions,
     ) -> Result<PeriodicCheckpoints> {
         ensure!(!period.is_zero(), InvalidArgument, "the period between checkpoints must be above zero");
-        let ledger = self.ledger(prefix)?;
-        self.check_directory(&ledger, directory, options)?;
+        let scope = self.scope(prefix)?;
+        self.check_directory(&scope, directory, options)?;
         let (timer, latest) = (Arc::<Timer>::default(), Arc::default());
-        let periodic = PeriodicCheckpoints { engine: Arc::downgrade(self), ledger, timer, latest };
+        let periodic = PeriodicCheckpoints { engine: Arc::downgrade(self), scope, timer, latest };
 
         let (own, directory, mut options) = (periodic.clone(), directory.to_owned(), options.clone());
         let timer = own.timer.clone();
@@ -116,9 +116,9 @@ impl Engine {
             let due = Instant::now();
             let outcome = loop {
                 options.control.can_wait = due.elapsed() < LONGEST_DELAY;
-                let waits = || options.control.can_wait && own.ledger.is_shrinking();
+                let waits = || options.control.can_wait && own.scope.is_shrinking();
                 if !waits() {
-                    match engine.checkpoint_ledger(&own.ledger, &directory, &options) {
+                    match engine.checkpoint_scope(&own.scope, &directory, &options) {
                         Err(error) if error.kind() == ErrorKind::Cancelled && waits() => {}
                         outcome => break outcome,
                     }
@@ -129,15 +129,15 @@ impl Engine {
             };
             match &outcome {
                 Ok(_) => saved_suspension = suspension,
-                Err(_) if own.timer.is_stopped() || own.ledger.check_open().is_err() => return false,
+                Err(_) if own.timer.is_stopped() || own.scope.check_open().is_err() => return false,
                 Err(error) => log::warn!("a periodic checkpoint to {} failed: {error}", directory.display()),
             }
             let fatal = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Fatal);
             *own.latest.lock() = Some(outcome);
             !fatal
         };
-        periodic.ledger.timers.lock().push(periodic.timer.clone());
-        periodic.ledger.check_open()?;
+        periodic.scope.timers.lock().push(periodic.timer.clone());
+        periodic.scope.check_open()?;
         periodic.timer.start(self, "ctxpool-periodic", period, tick)?;
         Ok(periodic)
     }

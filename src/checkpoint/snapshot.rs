@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::engine::{Engine, Moment};
+use super::copier::{Gather, Route, enqueue};
+use super::engine::{Engine, Quiesced};
 use super::layout::Layout;
 use super::parked::Parked;
-use super::pipeline::{Gather, Route, enqueue};
-use super::spare::{Pinned, Spare, unless_short};
+use super::temp::{CachedPinned, TempMemory, unless_short};
 use super::{CheckpointOptions, SnapshotTier, parallel};
 use crate::backend::{Span, Transfer, fingerprint_on_host};
 use crate::error::Result;
@@ -31,14 +31,18 @@ enum Place {
 
 pub(super) struct Snapshot {
     places: Vec<Place>,
-    spares: Vec<Spare>,
-    pinned: Option<Pinned>,
+    temps: Vec<TempMemory>,
+    pinned: Option<CachedPinned>,
     parked: Option<Arc<Parked>>,
 }
 
 /// The fingerprint of every part, slot by slot.
-pub(super) fn fingerprints(engine: &Engine, moment: &Moment, layout: &Layout) -> Result<Vec<Arc<[u128]>>> {
-    if let Some(parked) = moment.parked() {
+pub(super) fn fingerprints(
+    engine: &Engine,
+    quiesced: &Quiesced,
+    layout: &Layout,
+) -> Result<Vec<Arc<[u128]>>> {
+    if let Some(parked) = quiesced.parked() {
         return parallel::map(&layout.slots, |_: &mut (), slot| {
             let print = |&span| Ok(fingerprint_on_host(parked.bytes(slot.shard.device, span)?));
             slot.shard.spans.iter().map(print).collect()
@@ -49,7 +53,7 @@ pub(super) fn fingerprints(engine: &Engine, moment: &Moment, layout: &Layout) ->
         let shards = || layout.slots.iter().enumerate().filter(|(_, slot)| slot.shard.device == heap.index);
         let groups: Vec<&[Span]> = shards().flat_map(|(_, slot)| slot.shard.spans.chunks(1)).collect();
         if !groups.is_empty() {
-            let all = heap.driver().fingerprint(engine.pipeline.stream(heap.index)?.raw(), &groups)?;
+            let all = heap.driver().fingerprint(engine.copier.stream(heap.index)?.raw(), &groups)?;
             let mut rest = &all[..];
             for (index, slot) in shards() {
                 let own;
@@ -66,21 +70,21 @@ pub(super) fn fingerprints(engine: &Engine, moment: &Moment, layout: &Layout) ->
 /// This cannot come before the cut: a lease or callback that ran short would wait for the loan, and the cut for it.
 pub(super) fn mapping_meanwhile<T>(
     engine: &Engine,
-    moment: &Moment,
+    quiesced: &Quiesced,
     foreseen: impl Fn(usize) -> u64 + Sync,
     limit: u64,
     work: impl FnOnce() -> T,
-) -> (T, Vec<Spare>) {
+) -> (T, Vec<TempMemory>) {
     let wanting =
         || engine.memory.open_heaps().filter(|heap| (LEAST_AHEAD..=limit).contains(&foreseen(heap.index)));
-    if moment.parked().is_some() || wanting().next().is_none() {
+    if quiesced.parked().is_some() || wanting().next().is_none() {
         return (work(), Vec::new());
     }
     // A failure here is met again, and reported, when the snapshot maps for itself.
     let borrow = |heap: &Arc<Heap>| {
-        let (bytes, room) = (foreseen(heap.index), Spare::room(heap, limit).ok()?);
+        let (bytes, room) = (foreseen(heap.index), TempMemory::room(heap, limit).ok()?);
         let with_padding = (bytes + bytes / 256).min(room);
-        (bytes <= room).then(|| Spare::borrow(heap, with_padding).ok().flatten())?
+        (bytes <= room).then(|| TempMemory::borrow(heap, with_padding).ok().flatten())?
     };
     std::thread::scope(|threads| {
         let map = || wanting().filter_map(borrow).collect::<Vec<_>>();
@@ -93,16 +97,16 @@ impl Snapshot {
     /// Copies as many of the gathers as there is room for, into those of `spares` that suit, and waits.
     pub fn take(
         engine: &Engine,
-        moment: &Moment,
+        quiesced: &Quiesced,
         gathers: &[Gather<'_>],
-        spares: Vec<Spare>,
+        temps: Vec<TempMemory>,
         options: &CheckpointOptions,
     ) -> Result<Snapshot> {
-        let (places, parked) = (vec![Place::Original; gathers.len()], moment.parked().cloned());
-        let mut snapshot = Snapshot { places, spares: Vec::new(), pinned: None, parked };
+        let (places, parked) = (vec![Place::Original; gathers.len()], quiesced.parked().cloned());
+        let mut snapshot = Snapshot { places, temps: Vec::new(), pinned: None, parked };
         if snapshot.parked.is_none() {
-            engine.pipeline.finishing(|| {
-                snapshot.copy_to_devices(engine, gathers, spares, options.device_limit)?;
+            engine.copier.finishing(|| {
+                snapshot.copy_to_devices(engine, gathers, temps, options.device_limit)?;
                 snapshot.copy_to_host(engine, gathers, options.pinned_limit)
             })?;
         }
@@ -113,7 +117,7 @@ impl Snapshot {
         &mut self,
         engine: &Engine,
         gathers: &[Gather<'_>],
-        mut ahead: Vec<Spare>,
+        mut ahead: Vec<TempMemory>,
         limit: u64,
     ) -> Result<()> {
         for heap in engine.memory.open_heaps() {
@@ -122,21 +126,21 @@ impl Snapshot {
                 continue;
             }
             let (mut offsets, mut bytes) = arrange(own(), u64::MAX);
-            let mut spare =
+            let mut temp =
                 ahead.iter().position(|it| it.device() == heap.index).map(|at| ahead.swap_remove(at));
             // One that is far too large would keep memory from others for the whole of the write.
             let suits = bytes..=bytes + (bytes / 4).max(LEAST_AHEAD);
-            spare = spare.filter(|spare| bytes <= limit && suits.contains(&spare.bytes()));
-            if spare.is_none() {
-                (offsets, bytes) = arrange(own(), Spare::room(heap, limit)?);
-                spare = (bytes > 0).then(|| Spare::borrow(heap, bytes)).transpose()?.flatten();
+            temp = temp.filter(|temp| bytes <= limit && suits.contains(&temp.bytes()));
+            if temp.is_none() {
+                (offsets, bytes) = arrange(own(), TempMemory::room(heap, limit)?);
+                temp = (bytes > 0).then(|| TempMemory::borrow(heap, bytes)).transpose()?.flatten();
             }
-            let Some(spare) = spare else { continue };
-            let base = spare.address();
-            self.spares.push(spare);
+            let Some(temp) = temp else { continue };
+            let base = temp.address();
+            self.temps.push(temp);
             offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Device(base + offset));
             let copies = offsets.iter().flat_map(|&(index, offset)| copies(gathers[index], base + offset));
-            enqueue(&*engine.pipeline.stream(heap.index)?, copies, Route::WithinDevice)?;
+            enqueue(&*engine.copier.stream(heap.index)?, copies, Route::WithinDevice)?;
         }
         Ok(())
     }
@@ -146,12 +150,12 @@ impl Snapshot {
         let left = gathers.iter().enumerate().filter(|&(index, it)| self.is_live(index, it));
         let (offsets, bytes) = arrange(left, u64::MAX);
         let Some(&(first, _)) = offsets.first() else { return Ok(()) };
-        let usual = || engine.reserve.ready_bytes().max(available_memory().unwrap_or(0) / 4);
+        let usual = || engine.pinned_cache.ready_bytes().max(available_memory().unwrap_or(0) / 4);
         if bytes > limit.unwrap_or_else(usual) {
             return Ok(());
         }
         let heap = engine.memory.devices[gathers[first].device].heap();
-        self.pinned = unless_short(engine.reserve.take(heap, bytes))?;
+        self.pinned = unless_short(engine.pinned_cache.take(heap, bytes))?;
         let Some(base) = self.pinned.as_ref().map(|pinned| pinned.span().address) else { return Ok(()) };
         offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Pinned(offset));
         for heap in engine.memory.open_heaps() {
@@ -159,7 +163,7 @@ impl Snapshot {
             let mut copies =
                 own.flat_map(|&(index, offset)| copies(gathers[index], base + offset)).peekable();
             if copies.peek().is_some() {
-                enqueue(&*engine.pipeline.stream(heap.index)?, copies, Route::AcrossBus)?;
+                enqueue(&*engine.copier.stream(heap.index)?, copies, Route::AcrossBus)?;
             }
         }
         Ok(())
@@ -188,9 +192,9 @@ impl Snapshot {
         gather: Gather<'_>,
         sink: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let drain = |gather, sink| match engine.pipeline.drain(gather, sink) {
+        let drain = |gather, sink| match engine.copier.drain(gather, sink) {
             // A copy may be in flight from memory that the caller is about to let go of.
-            Err(error) => engine.pipeline.finishing(|| Err(error)),
+            Err(error) => engine.copier.finishing(|| Err(error)),
             done => done,
         };
         match (self.places[index], &self.parked, &self.pinned) {

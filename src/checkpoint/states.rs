@@ -35,8 +35,8 @@ enum Entry {
     Waiting(Arc<[u8]>),
 }
 
-/// Entries by full name. Dropping them may run the application's code.
-pub(super) struct Entries(BTreeMap<String, Entry>);
+/// Registered by full name. Dropping them may run the application's code.
+pub(super) struct Registered(BTreeMap<String, Entry>);
 
 /// By full name. Application objects are never called or dropped under the lock.
 #[derive(Default)]
@@ -79,12 +79,12 @@ impl States {
         removed.is_some()
     }
 
-    pub fn forget_under(&self, prefix: &str) -> Entries {
+    pub fn forget_under(&self, prefix: &str) -> Registered {
         let mut entries = self.0.lock();
         let removed: BTreeMap<_, _>;
         (removed, *entries) =
             std::mem::take(&mut *entries).into_iter().partition(|it| it.0.starts_with(prefix));
-        Entries(removed)
+        Registered(removed)
     }
 
     /// The state under `prefix`, by the rest of its name, and the entries that it came from.
@@ -93,7 +93,7 @@ impl States {
         gate: &Arc<Gate>,
         prefix: &str,
         timeout: Duration,
-    ) -> Result<(BTreeMap<String, Blob>, Entries)> {
+    ) -> Result<(BTreeMap<String, Blob>, Registered)> {
         let entries = self.0.lock();
         let under = entries.iter().filter(|(name, _)| name.starts_with(prefix));
         let under: BTreeMap<_, _> = under.map(|(name, entry)| (name.clone(), entry.clone())).collect();
@@ -109,11 +109,11 @@ impl States {
             Ok((name[prefix.len()..].to_owned(), Blob(state)))
         };
         let saved = under.iter().map(save).collect::<Result<_>>()?;
-        Ok((saved, Entries(under)))
+        Ok((saved, Registered(under)))
     }
 
     /// The full names of those of `earlier` that have gone since, even if the name is in use again.
-    pub fn gone<'a>(&self, earlier: &'a Entries) -> Vec<&'a str> {
+    pub fn gone<'a>(&self, earlier: &'a Registered) -> Vec<&'a str> {
         let entries = self.0.lock();
         let stays = |name: &str, then: &Entry| match (then, entries.get(name)) {
             (Entry::Owned(then), Some(Entry::Owned(now))) => Arc::ptr_eq(then, now),

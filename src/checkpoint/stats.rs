@@ -26,9 +26,9 @@ pub struct CheckpointStats {
 }
 
 #[derive(Default)]
-pub(crate) struct Tally(Mutex<CheckpointStats>);
+pub(crate) struct Counters(Mutex<CheckpointStats>);
 
-impl Tally {
+impl Counters {
     pub fn get(&self) -> CheckpointStats {
         *self.0.lock()
     }

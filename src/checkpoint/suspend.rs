@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::engine::Engine;
+use super::locks::{LockTarget, PATIENCE};
 use super::parked::Parked;
-use super::turns::{Claim, PATIENCE};
 use super::{SuspendLevel, SuspendOptions};
 use crate::backend::Backend;
 use crate::error::{Error, ErrorKind, Result, err};
@@ -43,7 +43,7 @@ impl Engine {
         }
         // Health must not be the first to load NVIDIA's libraries while the runtime is suspended.
         self.driver().versions();
-        let _turn = self.turns.take(Claim::Everything, &give_up)?;
+        let _lock = self.locks.take(LockTarget::Everything, &give_up)?;
         let cut = self.gate().cut(Reach::Process, self.timeout(&options.control), &give_up)?;
 
         let before = self.suspension.lock().clone();
@@ -133,7 +133,7 @@ impl Engine {
     fn resume_if(&self, wanted: impl Fn(&Suspension) -> bool) -> Result<()> {
         let _paused = self.arrive()?;
         let give_up = || self.check_open();
-        let _turn = self.turns.take(Claim::Resume, &give_up)?;
+        let _lock = self.locks.take(LockTarget::Resume, &give_up)?;
         let Some(mut suspension) = self.suspension.lock().clone().filter(wanted) else { return Ok(()) };
         let _stillness = loop {
             give_up()?;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use signal_hook::consts::SIGTERM;
 
-use super::engine::{Engine, Ledger};
+use super::engine::{Engine, ScopeState};
 use super::save::in_background;
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint};
 use crate::error::{Error, Result, ensure, err};
@@ -37,15 +37,15 @@ impl Final {
 #[derive(Clone)]
 pub struct ArmedCheckpoint {
     engine: Weak<Engine>,
-    ledger: Arc<Ledger>,
+    scope: Arc<ScopeState>,
     id: u64,
 }
 
 impl ArmedCheckpoint {
     /// Calls it off, or waits for it if it is due already. One that was armed in its place is left alone.
     pub fn disarm(&self) {
-        self.engine.upgrade().inspect(|engine| engine.await_finals_unless_embedded(&self.ledger.prefix));
-        let mut last = self.ledger.last.lock();
+        self.engine.upgrade().inspect(|engine| engine.await_finals_unless_embedded(&self.scope.prefix));
+        let mut last = self.scope.last.lock();
         let disarmed =
             matches!(*last, Final::Armed(id, ..) if id == self.id).then(|| std::mem::take(&mut *last));
         // Its options may hold the application's objects.
@@ -60,12 +60,12 @@ impl fmt::Debug for ArmedCheckpoint {
     }
 }
 
-impl Ledger {
+impl ScopeState {
     /// Starts the final checkpoint, if one is armed.
     fn begin_final(self: &Arc<Self>) {
         let mut last = self.last.lock();
         let Final::Armed(_, engine, directory, limit, options) = &*last else { return };
-        let (engine, ledger, directory) = (engine.clone(), self.clone(), directory.clone());
+        let (engine, scope, directory) = (engine.clone(), self.clone(), directory.clone());
         let (deadline, mut options) = (Instant::now() + LONGEST.min(*limit), options.clone());
         (options.control.deadline, options.control.unattended) = (Some(deadline), true);
         // A little short of the deadline, so that the error names who held it up.
@@ -73,7 +73,7 @@ impl Ledger {
         self.timers.lock().iter().for_each(|timer| timer.stop());
         let pending = in_background(move || {
             let engine = engine.upgrade().ok_or_else(|| err!(InvalidState, "the runtime is closed"))?;
-            engine.checkpoint_ledger(&ledger, &directory, &options)
+            engine.checkpoint_scope(&scope, &directory, &options)
         });
         *last = Final::Begun(pending, deadline);
     }
@@ -98,26 +98,26 @@ impl Engine {
         limit: Duration,
         options: &CheckpointOptions,
     ) -> Result<ArmedCheckpoint> {
-        let ledger = self.ledger(prefix)?;
-        self.check_directory(&ledger, directory, options)?;
-        self.arm(&ledger, directory, limit, options)
+        let scope = self.scope(prefix)?;
+        self.check_directory(&scope, directory, options)?;
+        self.arm(&scope, directory, limit, options)
     }
 
     fn arm(
         self: &Arc<Self>,
-        ledger: &Arc<Ledger>,
+        scope: &Arc<ScopeState>,
         directory: &Path,
         limit: Duration,
         options: &CheckpointOptions,
     ) -> Result<ArmedCheckpoint> {
         ensure!(!limit.is_zero(), InvalidArgument, "the time for a final checkpoint must be above zero");
         options.validate()?;
-        let mut last = ledger.last.lock();
+        let mut last = scope.last.lock();
         ensure!(!last.has_begun(), InvalidState, "this scope's final checkpoint has been asked for already");
         self.watch_removals();
         let (id, engine) = (fresh_id(), Arc::downgrade(self));
         *last = Final::Armed(id, engine.clone(), directory.to_owned(), limit, options.clone());
-        Ok(ArmedCheckpoint { engine, ledger: ledger.clone(), id })
+        Ok(ArmedCheckpoint { engine, scope: scope.clone(), id })
     }
 
     /// From now on, closing a named buffer goes through [`Engine::before_removal`].
@@ -133,8 +133,8 @@ impl Engine {
     /// and periodic ones hold back in case the rest is about to follow.
     pub fn before_removal(&self, name: &str) {
         self.await_finals_unless_embedded(name);
-        for ledger in self.ledgers_under("").iter().filter(|ledger| name.starts_with(&*ledger.prefix)) {
-            *ledger.shrunk.lock() = Some(Instant::now());
+        for scope in self.scopes_under("").iter().filter(|scope| name.starts_with(&*scope.prefix)) {
+            *scope.shrunk.lock() = Some(Instant::now());
         }
     }
 
@@ -152,15 +152,15 @@ impl Engine {
         limit: Duration,
         options: &CheckpointOptions,
     ) -> Result<CheckpointResult> {
-        let (_paused, ledger) = (self.arrive()?, self.ledger(prefix)?);
-        self.arm(&ledger, directory, limit, options)?;
-        ledger.begin_final();
-        ledger.await_final().expect("it has just begun")
+        let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);
+        self.arm(&scope, directory, limit, options)?;
+        scope.begin_final();
+        scope.await_final().expect("it has just begun")
     }
 
     /// Starts every final checkpoint that is armed under `prefix`.
     pub fn terminate(&self, prefix: &str) {
-        self.ledgers_under(prefix).iter().for_each(Ledger::begin_final);
+        self.scopes_under(prefix).iter().for_each(ScopeState::begin_final);
     }
 
     /// Waits for the final checkpoints that cover anything under `prefix`, starting them if SIGTERM has come.
@@ -169,12 +169,12 @@ impl Engine {
         if TERMINATING.load(SeqCst) {
             self.terminate("");
         }
-        let mut ledgers = self.ledgers_under("");
-        ledgers.retain(|ledger| ledger.prefix.starts_with(prefix) || prefix.starts_with(&*ledger.prefix));
-        ledgers.retain(|ledger| ledger.last.lock().has_begun());
+        let mut scopes = self.scopes_under("");
+        scopes.retain(|scope| scope.prefix.starts_with(prefix) || prefix.starts_with(&*scope.prefix));
+        scopes.retain(|scope| scope.last.lock().has_begun());
         // A callback could only wait for itself.
-        let Some(Ok(_paused)) = (!ledgers.is_empty()).then(|| self.arrive()) else { return Vec::new() };
-        ledgers.iter().filter_map(|ledger| ledger.await_final()?.err()).collect()
+        let Some(Ok(_paused)) = (!scopes.is_empty()).then(|| self.arrive()) else { return Vec::new() };
+        scopes.iter().filter_map(|scope| scope.await_final()?.err()).collect()
     }
 
     /// On SIGTERM, takes this runtime's final checkpoints and then ends the process as the signal would have.

@@ -153,7 +153,7 @@ impl Kernels {
         let Some(heap) = heaps.find(|heap| heap.is_open()).or(one_card.then_some(first)) else {
             return kernel.compile(0).map(drop);
         };
-        heap.with_relief(|| {
+        heap.with_retry(|| {
             let _pass = heap.shared.gate.enter(heap.index, Touch::Driver)?;
             heap.open()?;
             kernel.on(heap).map(drop)

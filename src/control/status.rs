@@ -9,7 +9,7 @@ use super::operations::Operations;
 use super::proto::v1;
 use crate::backend::Backend;
 use crate::checkpoint::SuspendLevel;
-use crate::pool::{Ledger, PoolStats};
+use crate::pool::{PoolInner, PoolStats};
 use crate::runtime::{DeviceState, LIBRARIES};
 
 /// For each pool. A basic pool can have a holder for every thread.
@@ -52,14 +52,14 @@ pub(super) fn gather(operations: &Operations) -> Result<v1::StatusResponse, Stat
         root: operations.root.path().display().to_string(),
         devices: devices.collect(),
         libraries: libraries.collect(),
-        pools: core.pools.open().iter().map(|ledger| pool(ledger, &names)).collect(),
+        pools: core.pools.open().iter().map(|inner| pool(inner, &names)).collect(),
         operations: operations.under_way(),
     })
 }
 
-fn pool(ledger: &Ledger, names: &HashMap<u64, String>) -> v1::Pool {
-    let PoolStats { total, active, idle, waiting, .. } = ledger.stats(None);
-    let mut holdings = ledger.holdings(true);
+fn pool(inner: &PoolInner, names: &HashMap<u64, String>) -> v1::Pool {
+    let PoolStats { total, active, idle, waiting, .. } = inner.stats(None);
+    let mut holdings = inner.holdings(true);
     // Leases are what a cut waits for, so bindings must not crowd them out.
     holdings.sort_by_key(|holding| (holding.bound, Reverse(holding.age)));
     let holders = holdings.iter().take(MAX_HOLDERS).map(|holding| v1::Holder {
@@ -70,7 +70,7 @@ fn pool(ledger: &Ledger, names: &HashMap<u64, String>) -> v1::Pool {
         bound: holding.bound,
     });
     v1::Pool {
-        name: ledger.options.name.as_deref().unwrap_or_default().into(),
+        name: inner.options.name.as_deref().unwrap_or_default().into(),
         total: total as u64,
         active: active as u64,
         idle: idle as u64,

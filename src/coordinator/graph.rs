@@ -45,7 +45,7 @@ pub(super) struct Node {
     /// The unfinished tasks that its body has submitted.
     pub children: usize,
     /// Its device and its worker, while it runs.
-    pub seat: Option<(usize, u64)>,
+    pub placed: Option<(usize, u64)>,
     /// The dependencies that it still waits for; 0 once it is ready or is to be skipped.
     pub awaited: usize,
     pub dependants: SmallVec<[u64; 2]>,

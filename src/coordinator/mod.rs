@@ -28,7 +28,7 @@ pub(crate) use graph::{Member, Terms, order};
 pub use placement::LoadBalancing;
 #[cfg(feature = "jvm")]
 pub(crate) use product::{Extent, Matrix};
-pub(crate) use scheduler::Hire;
+pub(crate) use scheduler::SpawnWorker;
 #[cfg(feature = "jvm")]
 pub(crate) use scheduler::Step;
 pub use task::{Task, TaskHandle, TaskResult};
@@ -92,9 +92,13 @@ pub struct DeviceStats {
 }
 
 impl Coordinator {
-    pub(crate) fn new(memory: Arc<Memory>, pool: Arc<Pool>, hire: Hire) -> Coordinator {
+    pub(crate) fn new(memory: Arc<Memory>, pool: Arc<Pool>, spawn_worker: SpawnWorker) -> Coordinator {
         let splitter = Arc::new(Mutex::new(Splitter::unchecked(memory.clone(), Distribution::default())));
-        Coordinator { scheduler: Scheduler::new(memory.shared.gate.clone(), pool, hire), memory, splitter }
+        Coordinator {
+            scheduler: Scheduler::new(memory.shared.gate.clone(), pool, spawn_worker),
+            memory,
+            splitter,
+        }
     }
 
     pub(crate) fn pool_options() -> PoolOptions {

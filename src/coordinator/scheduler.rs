@@ -26,7 +26,7 @@ use super::graph::{Graph, Lineage, Node, Terms};
 use super::placement::{Load, MOST_RUNNING, Placement, Rank};
 use super::task::Job;
 use crate::error::{Error, ErrorKind, Result, ensure, err};
-use crate::gate::{Caller, Gate, Holding, Tenant, Touch};
+use crate::gate::{Caller, Gate, Holding, LeaseSource, Touch};
 use crate::memory::{Reading, no_such_device};
 use crate::pool::{Pool, Request, Token};
 
@@ -45,13 +45,13 @@ const BEHIND_A_CALLBACK: &str = "did not run, because a Checkpointable has outla
 type Sponsors = [u64; 3];
 
 /// Starts a worker, or has one started. Must not block.
-pub(crate) type Hire = Box<dyn Fn(Arc<Scheduler>) + Send + Sync>;
+pub(crate) type SpawnWorker = Box<dyn Fn(Arc<Scheduler>) + Send + Sync>;
 
 pub(crate) struct Scheduler {
     pub(super) pool: Arc<Pool>,
     this: Weak<Scheduler>,
     gate: Arc<Gate>,
-    hire: Hire,
+    spawn_worker: SpawnWorker,
     holder: Arc<str>,
     born: Instant,
     state: Mutex<State>,
@@ -72,7 +72,7 @@ struct State {
     /// The line that each worker's submissions continue, until it has another task.
     lines: HashMap<u64, Lineage>,
     spinning: usize,
-    /// A worker has been woken or hired, and has not come yet. There is one such at a time.
+    /// A worker has been woken or spawned, and has not come yet. There is one such at a time.
     summoned: bool,
     closed: Option<Error>,
 }
@@ -92,10 +92,10 @@ pub(crate) struct Assignment {
 }
 
 impl Scheduler {
-    pub(super) fn new(gate: Arc<Gate>, pool: Arc<Pool>, hire: Hire) -> Arc<Scheduler> {
+    pub(super) fn new(gate: Arc<Gate>, pool: Arc<Pool>, spawn_worker: SpawnWorker) -> Arc<Scheduler> {
         let state = State {
             graph: Graph::default(),
-            placement: Placement::new(pool.ledger().devices().len()),
+            placement: Placement::new(pool.inner().devices().len()),
             skipped: VecDeque::new(),
             held: HashMap::new(),
             running: HashMap::new(),
@@ -108,21 +108,21 @@ impl Scheduler {
             pool,
             this: this.clone(),
             gate,
-            hire,
+            spawn_worker,
             holder: "a coordinator task".into(),
             born: Instant::now(),
             state: Mutex::new(state),
             nudges: AtomicU64::new(0),
             work_arrived: Condvar::new(),
         });
-        scheduler.gate.add_tenant(Arc::downgrade(&scheduler) as Weak<_>);
+        scheduler.gate.add_lease_source(Arc::downgrade(&scheduler) as Weak<_>);
         scheduler
     }
 
     pub(super) fn check(&self, terms: &Terms) -> Result<()> {
         self.gate.check_not_closed()?;
         ensure!(!self.gate.is_held_for_caller(), InvalidState, "cannot submit a task {FROM_A_CALLBACK}");
-        let count = self.pool.ledger().devices().len();
+        let count = self.pool.inner().devices().len();
         terms
             .device
             .filter(|&device| device >= count)
@@ -131,7 +131,7 @@ impl Scheduler {
 
     /// Fails where the current caller would wait for a task for ever.
     pub fn check_may_await(&self, id: u64) -> Result<()> {
-        let is_queued = || self.state.lock().graph.nodes.get(&id).is_some_and(|node| node.seat.is_none());
+        let is_queued = || self.state.lock().graph.nodes.get(&id).is_some_and(|node| node.placed.is_none());
         ensure!(
             !(self.gate.is_held_for_caller() && is_queued()),
             InvalidState,
@@ -195,11 +195,11 @@ impl Scheduler {
         }
         if !std::mem::replace(&mut state.summoned, true) && !self.work_arrived.notify_one() {
             drop(state);
-            self.this.upgrade().into_iter().for_each(&self.hire);
+            self.this.upgrade().into_iter().for_each(&self.spawn_worker);
         }
     }
 
-    /// Says that a worker that was hired has started. It then calls [`Scheduler::next`].
+    /// Says that a worker that was spawned has started. It then calls [`Scheduler::next`].
     pub fn arrive(&self) {
         self.state.lock().summoned = false;
     }
@@ -214,7 +214,7 @@ impl Scheduler {
                 return Some(Assignment { id, step: Step::Skip(error), job });
             }
             if let Some((id, device)) = state.placement.take(self.gate.poison()) {
-                if let Some(token) = self.seat(&mut state, id, device) {
+                if let Some(token) = self.lease_for(&mut state, id, device) {
                     let job = state.assign(id);
                     self.dispatch(state);
                     return Some(Assignment { id, step: Step::Run(token), job });
@@ -246,7 +246,7 @@ impl Scheduler {
     }
 
     /// Gets a lease for a task that has been given a slot, or else frees the slot and puts the task elsewhere.
-    fn seat(&self, state: &mut MutexGuard<'_, State>, id: u64, device: usize) -> Option<Token> {
+    fn lease_for(&self, state: &mut MutexGuard<'_, State>, id: u64, device: usize) -> Option<Token> {
         let worker = Caller::current().id;
         let group = (self.sponsors(&state.graph, id), state.graph.node(id).terms.scope.clone());
         let lease = if state.placement.loads[device].tasks.users > MOST_RUNNING {
@@ -264,11 +264,11 @@ impl Scheduler {
         };
         match lease {
             Ok(Some(token)) if state.closed.is_none() => {
-                state.graph.node(id).seat = Some((device, worker));
+                state.graph.node(id).placed = Some((device, worker));
                 state.running.insert(worker, id);
                 return Some(token);
             }
-            Ok(Some(token)) => _ = MutexGuard::unlocked(state, || self.pool.ledger().release(token)),
+            Ok(Some(token)) => _ = MutexGuard::unlocked(state, || self.pool.inner().release(token)),
             _ if state.closed.is_some() => {}
             Ok(None) => state.held.entry(group).or_default().push(id),
             Err(error) if error.kind() == ErrorKind::Fatal => self.make_ready(state, id),
@@ -284,31 +284,31 @@ impl Scheduler {
         let Node { sponsor, lineage: Lineage { origin, elders }, .. } = &graph.nodes[&id];
         // An origin that asks for the cut under its own lease would have an endless line keep that cut off.
         let origin = if origin == sponsor || self.gate.is_paused(*origin) { 0 } else { *origin };
-        let elder = elders.iter().find_map(|elder| graph.nodes.get(elder)?.seat);
+        let elder = elders.iter().find_map(|elder| graph.nodes.get(elder)?.placed);
         [*sponsor, origin, elder.map_or(0, |(_, worker)| worker)]
     }
 
     fn lease(&self, request: &Request, sponsors: Sponsors) -> Result<Option<Token>> {
-        let ledger = self.pool.ledger();
-        let mut token = ledger.try_quick(request);
+        let inner = self.pool.inner();
+        let mut token = inner.try_quick(request);
         for sponsor in sponsors {
             if token.is_none() && sponsor != 0 {
-                token = ledger.try_now(Request { sponsor, ..request.clone() })?;
+                token = inner.try_now(Request { sponsor, ..request.clone() })?;
             }
         }
         // The gate admits a sponsor that is running a callback. Asked afterwards, this cannot miss that.
         let touch = Touch::Names(request.scope.as_deref().unwrap_or(""));
         if let Some(token) = token.take_if(|_| self.gate.is_holding(touch)) {
-            ledger.release(token);
+            inner.release(token);
         }
-        token.map(|token| ledger.resolve(token).map(|(queue, _)| queue.arm_meter())).transpose()?;
+        token.map(|token| inner.resolve(token).map(|(context, _)| context.start_profile())).transpose()?;
         Ok(token)
     }
 
     /// Waits for what a task enqueued, and ends its lease.
     pub fn end(&self, token: Token) -> Result<Reading> {
-        let reading = self.pool.ledger().resolve(token).and_then(|(queue, _)| queue.read_meter());
-        self.pool.ledger().release(token);
+        let reading = self.pool.inner().resolve(token).and_then(|(context, _)| context.finish_profile());
+        self.pool.inner().release(token);
         reading
     }
 
@@ -316,7 +316,7 @@ impl Scheduler {
     pub fn finish(&self, id: u64, succeeded: bool) {
         let mut state = self.state.lock();
         let Some(node) = state.graph.remove(id, succeeded) else { return };
-        if let Some((device, worker)) = node.seat {
+        if let Some((device, worker)) = node.placed {
             state.running.remove(&worker);
             state.placement.vacate(device);
             let load = &mut state.placement.loads[device];
@@ -431,7 +431,7 @@ impl State {
     fn adopt(&mut self, parent: u64) -> u32 {
         let node = self.graph.node(parent);
         node.children += 1;
-        if let (1, Some((device, _))) = (node.children, node.seat) {
+        if let (1, Some((device, _))) = (node.children, node.placed) {
             self.placement.loads[device].lenders += 1;
         }
         node.depth.saturating_add(1)
@@ -440,13 +440,13 @@ impl State {
     fn disown(&mut self, parent: u64) {
         let Some(node) = self.graph.nodes.get_mut(&parent) else { return };
         node.children -= 1;
-        if let (0, Some((device, _))) = (node.children, node.seat) {
+        if let (0, Some((device, _))) = (node.children, node.placed) {
             self.placement.loads[device].lenders -= 1;
         }
     }
 }
 
-impl Tenant for Scheduler {
+impl LeaseSource for Scheduler {
     /// The pool reports them.
     fn open_leases(&self, _: &mut Vec<Holding>) {}
 

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use super::graph::{Member, Terms, order};
 use super::scheduler::{Assignment, Scheduler, Step};
-use super::{Coordinator, Hire};
+use super::{Coordinator, SpawnWorker};
 use crate::compute::Launch;
 use crate::error::{Error, Result, ensure, err};
 use crate::memory::Reading;
@@ -181,7 +181,7 @@ impl Coordinator {
     fn check<T>(&self, task: &Task<T>) -> Result<()> {
         for Status { id, home, .. } in task.after.iter().map(Arc::as_ref) {
             ensure!(
-                *home == self.scheduler.pool.ledger().id,
+                *home == self.scheduler.pool.inner().id,
                 InvalidArgument,
                 "unknown dependency: task {id} belongs to another runtime"
             );
@@ -192,7 +192,7 @@ impl Coordinator {
     fn start<T: Send + 'static>(&self, task: Task<T>) -> Result<TaskHandle<T>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let Task { body, terms, after, .. } = task;
-        let (id, home) = (NEXT_ID.fetch_add(1, Relaxed), self.scheduler.pool.ledger().id);
+        let (id, home) = (NEXT_ID.fetch_add(1, Relaxed), self.scheduler.pool.inner().id);
         let state = State { pending: Some((body, after.clone())), settled: false, result: None, waker: None };
         let status = Arc::new(Status { id, home, ended: OnceLock::new() });
         let job = Arc::new(Submitted { status, state: Mutex::new(state), done: Condvar::new() });
@@ -209,7 +209,7 @@ impl Coordinator {
     }
 
     /// Workers that are Rust threads.
-    pub(crate) fn threads() -> Hire {
+    pub(crate) fn threads() -> SpawnWorker {
         Box::new(|scheduler| {
             let work = move || {
                 scheduler.arrive();
@@ -230,7 +230,7 @@ impl<T: Send> Job for Submitted<T> {
         let (mut device, mut reading, mut inherited) = (None, Reading::default(), None);
         let value = match step {
             Step::Run(token) => {
-                let context = Context::new(scheduler.pool.ledger().clone(), token);
+                let context = Context::new(scheduler.pool.inner().clone(), token);
                 device = Some(context.device().index());
                 let value = pending.ok_or_else(|| cancelled(id)).and_then(|(body, _)| {
                     let outcome = catch_unwind(AssertUnwindSafe(|| body(&context)));

@@ -25,7 +25,7 @@ pub(crate) trait Embedder: Send + Sync + 'static {
 }
 
 /// Something that hands out leases.
-pub(crate) trait Tenant: Send + Sync + 'static {
+pub(crate) trait LeaseSource: Send + Sync + 'static {
     /// Adds its open leases. Bindings to threads are not leases.
     fn open_leases(&self, into: &mut Vec<Holding>);
 

@@ -16,7 +16,7 @@
 //! # Note: lock order
 //!
 //! A [`Pass`] comes first. Then: a context's queue, buffers' turns by address, name creation, a heap's core,
-//! a heap's lanes, a buffer's state, a stream's fence. A pool's stock comes before its stripes, and both before
+//! a heap's lanes, a buffer's state, a stream's fence. A pool's table comes before its stripes, and both before
 //! a heap's lanes. The gate's own lock is last, and is never held over a hook.
 
 mod caller;
@@ -35,7 +35,7 @@ use parking_lot::{Condvar, Mutex};
 
 pub(crate) use caller::{Caller, fresh_id};
 pub(crate) use cut::{Cut, Paused, Reach};
-pub(crate) use hooks::{Embedder, Holding, Tenant};
+pub(crate) use hooks::{Embedder, Holding, LeaseSource};
 
 use crate::backend::{Driver, Poison};
 use crate::error::{Detail, Error, ErrorKind, Result, ensure, err};
@@ -72,7 +72,7 @@ pub(crate) struct Gate {
     changed: Condvar,
     /// Signalled when a lease or call ends while the gate is shut.
     progress: Condvar,
-    tenants: Mutex<Vec<Weak<dyn Tenant>>>,
+    sources: Mutex<Vec<Weak<dyn LeaseSource>>>,
     driver: Arc<dyn Driver>,
     embedder: Arc<dyn Embedder>,
 }
@@ -155,7 +155,7 @@ impl Gate {
             state: Mutex::default(),
             changed: Condvar::new(),
             progress: Condvar::new(),
-            tenants: Mutex::default(),
+            sources: Mutex::default(),
             driver,
             embedder,
         })
@@ -170,13 +170,13 @@ impl Gate {
         self.driver.poison()
     }
 
-    pub fn add_tenant(&self, tenant: Weak<dyn Tenant>) {
-        let mut tenants = self.tenants.lock();
-        tenants.retain(|tenant| tenant.strong_count() > 0);
-        tenants.push(tenant);
+    pub fn add_lease_source(&self, source: Weak<dyn LeaseSource>) {
+        let mut sources = self.sources.lock();
+        sources.retain(|source| source.strong_count() > 0);
+        sources.push(source);
     }
 
-    /// Whether everyone passes. A pool asks under the lock that [`Tenant::open_leases`] takes.
+    /// Whether everyone passes. A pool asks under the lock that [`LeaseSource::open_leases`] takes.
     #[inline]
     pub fn is_open(&self) -> bool {
         self.word.load(SeqCst) & SHUT == 0
@@ -321,7 +321,7 @@ impl Gate {
 
     pub fn open_leases(&self) -> Vec<Holding> {
         let mut leases = Vec::new();
-        self.tenants().iter().for_each(|tenant| tenant.open_leases(&mut leases));
+        self.sources().iter().for_each(|source| source.open_leases(&mut leases));
         leases
     }
 
@@ -335,8 +335,8 @@ impl Gate {
         self.banks[usize::from(word & BANK != 0)].iter().any(|count| count.load(SeqCst) as u32 != 0)
     }
 
-    fn tenants(&self) -> Vec<Arc<dyn Tenant>> {
-        self.tenants.lock().iter().filter_map(Weak::upgrade).collect()
+    fn sources(&self) -> Vec<Arc<dyn LeaseSource>> {
+        self.sources.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Changes the state, and has everyone who waits look again.
@@ -352,7 +352,7 @@ impl Gate {
     /// Has everyone who waits, here, in a pool or in the embedder, look again. Called with no lock held.
     pub fn wake(&self) {
         self.changed.notify_all();
-        self.tenants().iter().for_each(|tenant| tenant.gate_changed());
+        self.sources().iter().for_each(|source| source.gate_changed());
         self.embedder.gate_changed();
     }
 

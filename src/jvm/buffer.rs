@@ -6,7 +6,7 @@ use super::checkpoints::having_waited;
 use super::convert::{Shape, count, device_index};
 use super::env::Object;
 use super::handles::{Table, input_by_handle};
-use super::runtime::{Hosted, RUNTIMES, fill};
+use super::runtime::{Hosted, RUNTIMES, init};
 use crate::dtype::DType;
 use crate::memory::{Buffer, PinnedBuffer};
 
@@ -23,7 +23,7 @@ fn family(runtime: u64, device: i32) -> u64 {
 
 natives! { NativeBuffer;
     gated fn allocate(runtime: u64, device: i32, dtype: DType, shape: Shape, zeros: bool) -> u64 {
-        let allocate = |hosted: &Arc<Hosted>| hosted.runtime.device(device_index(device)?)?.anonymous(dtype, &shape.0, fill(zeros));
+        let allocate = |hosted: &Arc<Hosted>| hosted.runtime.device(device_index(device)?)?.anonymous(dtype, &shape.0, init(zeros));
         Ok(BUFFERS.insert_into(family(runtime, device), RUNTIMES.with(runtime, allocate)?))
     }
 

@@ -12,7 +12,8 @@ use super::events::waker;
 use super::handles::{Registry, Table, input_by_handle};
 use super::runtime::Hosted;
 use crate::coordinator::{
-    Coordinator, Distribution, Extent, Hire, LoadBalancing, Matrix, Member, Splitter, Step, Terms, order,
+    Coordinator, Distribution, Extent, LoadBalancing, Matrix, Member, SpawnWorker, Splitter, Step, Terms,
+    order,
 };
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
@@ -67,11 +68,11 @@ natives! { NativeCoordinator;
         Ok([options.size, options.max_size, options.growth].map(|size| size as i32).to_vec())
     }
 
-    /// `hirer` is woken whenever another worker is wanted.
-    plain fn create(hosted: Arc<Hosted>, pool: Arc<Pool>, hirer: u64) -> u64 {
-        let hirer = waker(hirer);
-        let hire: Hire = Box::new(move |_| hirer.wake_by_ref());
-        Ok(COORDINATORS.insert(hosted.runtime.core().coordinator(|| Ok(pool), hire)?))
+    /// `spawner` is woken whenever another worker is wanted.
+    plain fn create(hosted: Arc<Hosted>, pool: Arc<Pool>, spawner: u64) -> u64 {
+        let spawner = waker(spawner);
+        let spawn_worker: SpawnWorker = Box::new(move |_| spawner.wake_by_ref());
+        Ok(COORDINATORS.insert(hosted.runtime.core().coordinator(|| Ok(pool), spawn_worker)?))
     }
 
     plain fn forget(coordinator: u64) {

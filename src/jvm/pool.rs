@@ -11,7 +11,7 @@ use crate::backend::StreamPriority;
 use crate::error::Result;
 use crate::gate::Caller;
 use crate::pool::{
-    AcquireOptions, Affinity, Attempt, Context, Ledger, Pool, PoolOptions, Request, Ticket, Token,
+    AcquireOptions, Affinity, Attempt, Context, Pool, PoolInner, PoolOptions, Request, Ticket, Token,
 };
 use crate::runtime::Scope;
 
@@ -21,12 +21,12 @@ input_by_handle!(Arc<Pool>, POOLS);
 
 /// The context behind a pool's handle and a token.
 pub(super) fn context(pool: u64, token: u64) -> Result<Context> {
-    POOLS.with(pool, |pool| Ok(Context::new(pool.ledger().clone(), Token(token))))
+    POOLS.with(pool, |pool| Ok(Context::new(pool.inner().clone(), Token(token))))
 }
 
 #[inline]
-fn with<T>(pool: u64, call: impl FnOnce(&Ledger) -> Result<T>) -> Result<T> {
-    POOLS.with(pool, |pool| call(pool.ledger()))
+fn with<T>(pool: u64, call: impl FnOnce(&PoolInner) -> Result<T>) -> Result<T> {
+    POOLS.with(pool, |pool| call(pool.inner()))
 }
 
 /// How `begin` is asked.
@@ -62,16 +62,16 @@ natives! { NativePool;
     }
 
     plain fn timeoutNanos(pool: Arc<Pool>) -> i64 {
-        Ok(pool.ledger().options.wait_limit().as_nanos().try_into().unwrap_or(i64::MAX))
+        Ok(pool.inner().options.wait_limit().as_nanos().try_into().unwrap_or(i64::MAX))
     }
 
     plain fn chooseDevice(pool: u64, owner: u64) -> i32 {
-        with(pool, |ledger| Ok(ledger.choose_device(owner) as i32))
+        with(pool, |inner| Ok(inner.choose_device(owner) as i32))
     }
 
     /// A thread's plain lease if it needs no waiting, or else 0.
     plain fn quick(pool: u64, thread: u64, device: i32) -> u64 {
-        with(pool, |ledger| Ok(ledger.try_quick(&Request::lease(thread, thread, device as usize)).map_or(0, |token| token.0)))
+        with(pool, |inner| Ok(inner.try_quick(&Request::lease(thread, thread, device as usize)).map_or(0, |token| token.0)))
     }
 
     /// A token, or a ticket negated, or 0 if trying failed. `waiter` is woken when the ticket has an answer.
@@ -86,9 +86,9 @@ natives! { NativePool;
         let request = Request::lease(owner, if how == ASYNC { 0 } else { me }, device_index(device)?).with(&options);
         let request = Request { bound: how == BOUND, sponsor: me, ..request };
         if how == TRY {
-            return Ok(pool.ledger().try_now(request)?.map_or(0, |token| token.0 as i64));
+            return Ok(pool.inner().try_now(request)?.map_or(0, |token| token.0 as i64));
         }
-        Ok(match pool.ledger().begin(request, Duration::from_nanos(timeout), waker(waiter))? {
+        Ok(match pool.inner().begin(request, Duration::from_nanos(timeout), waker(waiter))? {
             Attempt::Granted(token) => token.0 as i64,
             Attempt::Queued(ticket) => -(ticket.0 as i64),
         })
@@ -96,30 +96,30 @@ natives! { NativePool;
 
     /// The ticket's token, or 0 if it must go on waiting.
     plain fn poll(pool: Arc<Pool>, ticket: u64) -> u64 {
-        Ok(pool.ledger().poll(Ticket(ticket), None).transpose()?.map_or(0, |token| token.0))
+        Ok(pool.inner().poll(Ticket(ticket), None).transpose()?.map_or(0, |token| token.0))
     }
 
     plain fn giveUp(pool: Arc<Pool>, ticket: u64) -> u64 {
-        Ok(pool.ledger().give_up(Ticket(ticket))?.0)
+        Ok(pool.inner().give_up(Ticket(ticket))?.0)
     }
 
     plain fn cancel(pool: u64, ticket: u64) {
-        POOLS.get(pool).iter().for_each(|pool| pool.ledger().cancel(Ticket(ticket)));
+        POOLS.get(pool).iter().for_each(|pool| pool.inner().cancel(Ticket(ticket)));
         Ok(())
     }
 
     /// -1 if the token had been released already. Otherwise a waiter for the caller to wake, or 0.
     plain fn release(pool: u64, token: u64) -> i64 {
-        let released = with(pool, |ledger| Ok(catching_wake(|| ledger.release(Token(token)))));
+        let released = with(pool, |inner| Ok(catching_wake(|| inner.release(Token(token)))));
         Ok(if let Ok((true, waiter)) = released { waiter as i64 } else { -1 })
     }
 
     /// Takes back a dead thread's binding, or a lease that `leaked`. False if it had been released already.
     plain fn reclaim(pool: u64, token: u64, leaked: bool) -> bool {
         let Ok(pool) = POOLS.get(pool) else { return Ok(false) };
-        let reclaimed = pool.ledger().reclaim(Token(token));
+        let reclaimed = pool.inner().reclaim(Token(token));
         if reclaimed && leaked {
-            pool.ledger().found_leak();
+            pool.inner().found_leak();
         }
         Ok(reclaimed)
     }

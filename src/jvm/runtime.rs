@@ -9,7 +9,7 @@ use super::env::Object;
 use super::handles::{Registry, Table, input_by_handle};
 use crate::backend::Backend;
 use crate::dtype::DType;
-use crate::memory::Fill;
+use crate::memory::Init;
 use crate::runtime::{Builder, Runtime, Scope, Source};
 
 /// An open runtime, and what the bridge keeps with it.
@@ -26,8 +26,8 @@ static SCOPES: Table<Scope> = Table::new("the scope");
 input_by_handle!(Arc<Hosted>, RUNTIMES);
 input_by_handle!(Scope, SCOPES);
 
-pub(super) fn fill(zeros: bool) -> Fill {
-    if zeros { Fill::Zeros } else { Fill::Anything }
+pub(super) fn init(zeros: bool) -> Init {
+    if zeros { Init::Zeros } else { Init::Anything }
 }
 
 natives! { NativeRuntime;
@@ -111,7 +111,7 @@ natives! { NativeRuntime;
     }
 
     gated fn allocate(scope: Scope, name: String, device: i32, dtype: DType, shape: Shape, zeros: bool, or_get: bool) -> u64 {
-        Ok(BUFFERS.insert(scope.named(&name, device_index(device)?, dtype, &shape.0, fill(zeros), or_get)?))
+        Ok(BUFFERS.insert(scope.named(&name, device_index(device)?, dtype, &shape.0, init(zeros), or_get)?))
     }
 
     plain fn buffer(scope: Scope, name: String) -> u64 {

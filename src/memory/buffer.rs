@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::device::Lane;
+use super::device::HeapRef;
 use super::ordering::{Tracked, Tracker};
 use super::{Heap, Kind, Marks, Use};
 use crate::backend::Span;
@@ -27,7 +27,7 @@ pub struct Buffer {
 }
 
 pub(super) struct Allocation {
-    pub lane: Arc<Lane>,
+    pub lane: Arc<HeapRef>,
     pub kind: Kind,
     pub name: Option<Arc<str>>,
     /// Unique in the process for a named buffer, and 0 for any other.

@@ -15,17 +15,17 @@ use crate::gate::{Touch, fresh_id};
 /// A GPU, a partition of one, or a host device. It is opened when it is first used.
 #[derive(Clone)]
 pub struct Device {
-    lanes: Arc<[Arc<Lane>]>,
+    lanes: Arc<[Arc<HeapRef>]>,
 }
 
 /// A buffer keeps its heap alive through its lane, so that threads do not contend for one reference count.
 #[repr(align(128))]
-pub(super) struct Lane {
+pub(super) struct HeapRef {
     pub heap: Arc<Heap>,
     pub index: usize,
 }
 
-impl Lane {
+impl HeapRef {
     /// A block for an uninitialized anonymous buffer, and its last uses, if one of its size was lately freed here
     /// and nothing stands in the way.
     #[inline]
@@ -41,7 +41,7 @@ impl Lane {
 
 /// What a new buffer holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fill {
+pub(crate) enum Init {
     Zeros,
     Anything,
 }
@@ -64,7 +64,7 @@ pub struct MemoryStats {
 
 impl Device {
     pub(super) fn new(heap: Arc<Heap>) -> Device {
-        Device { lanes: (0..LANES).map(|index| Arc::new(Lane { heap: heap.clone(), index })).collect() }
+        Device { lanes: (0..LANES).map(|index| Arc::new(HeapRef { heap: heap.clone(), index })).collect() }
     }
 
     /// Its place among the runtime's devices, from 0.
@@ -114,23 +114,23 @@ impl Device {
 
     /// An anonymous buffer of zeros: scratch, which checkpoints leave out.
     pub fn allocate(&self, dtype: DType, shape: &[u64]) -> Result<Buffer> {
-        self.anonymous(dtype, shape, Fill::Zeros)
+        self.anonymous(dtype, shape, Init::Zeros)
     }
 
     /// An anonymous buffer that holds whatever its memory held before.
     pub fn allocate_uninitialized(&self, dtype: DType, shape: &[u64]) -> Result<Buffer> {
-        self.anonymous(dtype, shape, Fill::Anything)
+        self.anonymous(dtype, shape, Init::Anything)
     }
 
     /// A named buffer of zeros in the root scope.
     pub fn allocate_named(&self, name: &str, dtype: DType, shape: &[u64]) -> Result<Buffer> {
-        self.named(name, dtype, shape, Fill::Zeros, false)
+        self.named(name, dtype, shape, Init::Zeros, false)
     }
 
     /// Page-locked host memory, all zeros, that any of the runtime's devices can copy at full speed.
     pub fn allocate_pinned(&self, bytes: u64) -> Result<PinnedBuffer> {
         let heap = self.heap();
-        heap.with_relief(|| {
+        heap.with_retry(|| {
             let _pass = heap.shared.gate.enter(heap.index, Touch::Driver)?;
             PinnedBuffer::allocate(heap, bytes)
         })
@@ -155,18 +155,18 @@ impl Device {
     }
 
     #[inline]
-    pub(crate) fn anonymous(&self, dtype: DType, shape: &[u64], fill: Fill) -> Result<Buffer> {
+    pub(crate) fn anonymous(&self, dtype: DType, shape: &[u64], init: Init) -> Result<Buffer> {
         let lane = &self.lanes[own_lane()];
-        if let Some((span, inherited)) = (fill == Fill::Anything).then(|| lane.reuse(dtype, shape)).flatten()
+        if let Some((span, inherited)) = (init == Init::Anything).then(|| lane.reuse(dtype, shape)).flatten()
         {
             let (lane, tracker) = (lane.clone(), Tracker::new(inherited));
             let allocation = Allocation { lane, kind: Kind::Anonymous, name: None, serial: 0, span, tracker };
             return Ok(Buffer::new(allocation, dtype, shape));
         }
         let heap = self.heap();
-        heap.with_relief(|| {
+        heap.with_retry(|| {
             let _pass = heap.shared.gate.enter(heap.index, Touch::Driver)?;
-            self.create(Kind::Anonymous, None, dtype, shape, None)?.filled(fill)
+            self.create(Kind::Anonymous, None, dtype, shape, None)?.initialized(init)
         })
     }
 
@@ -176,12 +176,12 @@ impl Device {
         name: &str,
         dtype: DType,
         shape: &[u64],
-        fill: Fill,
+        init: Init,
         or_get: bool,
     ) -> Result<Buffer> {
         Names::check(name)?;
         let (heap, names) = (self.heap(), &self.heap().shared.names);
-        heap.with_relief(|| {
+        heap.with_retry(|| {
             let _pass = heap.shared.gate.enter(heap.index, Touch::Names(name))?;
             let _creating = names.creating();
             if let Some(existing) = names.get(name) {
@@ -197,7 +197,8 @@ impl Device {
                 );
                 return Ok(existing);
             }
-            let buffer = self.create(Kind::Named, Some(name.into()), dtype, shape, None)?.filled(fill)?;
+            let buffer =
+                self.create(Kind::Named, Some(name.into()), dtype, shape, None)?.initialized(init)?;
             names.insert(std::slice::from_ref(&buffer))?;
             Ok(buffer)
         })
@@ -225,8 +226,8 @@ impl Device {
 
 impl Buffer {
     #[inline]
-    fn filled(self, fill: Fill) -> Result<Buffer> {
-        if fill == Fill::Zeros && self.size_bytes() > 0 {
+    fn initialized(self, init: Init) -> Result<Buffer> {
+        if init == Init::Zeros && self.size_bytes() > 0 {
             let stream = self.heap().service_stream()?;
             submit(&stream, &[self.write()], || stream.driver().zero(stream.raw(), self.span()))?;
             self.tracker().extend_birth();

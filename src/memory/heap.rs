@@ -13,7 +13,7 @@ use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::arena::{Arena, BACKING};
-use super::stream::Events;
+use super::stream::EventPool;
 use super::stream_set::Streams;
 use super::{BriefLock, Marks, Shared};
 use crate::backend::{DeviceInfo, Driver, Span};
@@ -40,9 +40,9 @@ pub(crate) struct Heap {
     pub index: usize,
     pub limit: Option<u64>,
     open: AtomicBool,
-    pub(super) core: Mutex<Core>,
-    lanes: [CachePadded<BriefLock<Lane>>; LANES],
-    pub(super) events: Arc<Events>,
+    pub(super) core: Mutex<HeapCore>,
+    lanes: [CachePadded<BriefLock<LaneCache>>; LANES],
+    pub(super) events: Arc<EventPool>,
     pub(super) streams: Mutex<Streams>,
     mapped: AtomicU64,
     /// Device memory that checkpoints have borrowed. See [`super::ladder`].
@@ -54,7 +54,7 @@ pub(crate) struct Heap {
 }
 
 #[derive(Default)]
-pub(super) struct Core {
+pub(super) struct HeapCore {
     /// Named, then the rest.
     pub arenas: Option<[Arena; 2]>,
     /// Bytes out of the arenas for buffers, those that wait in lanes included.
@@ -65,7 +65,7 @@ pub(super) struct Core {
 }
 
 #[derive(Default)]
-struct Lane {
+struct LaneCache {
     /// Freed anonymous blocks by size.
     cached: BTreeMap<u64, Vec<(u64, Marks)>>,
     /// Other freed blocks. They wait here so that freeing never waits for the core.
@@ -104,7 +104,7 @@ pub(super) fn block_size(bytes: u64) -> u64 {
 impl Heap {
     pub(super) fn new(shared: Arc<Shared>, index: usize, limit: Option<u64>) -> Arc<Heap> {
         Arc::new(Heap {
-            events: Events::new(shared.driver.clone(), index),
+            events: EventPool::new(shared.driver.clone(), index),
             shared,
             index,
             limit,
@@ -141,7 +141,7 @@ impl Heap {
         if self.is_open() { Ok(()) } else { self.open_core().map(drop) }
     }
 
-    pub(super) fn open_core(&self) -> Result<MutexGuard<'_, Core>> {
+    pub(super) fn open_core(&self) -> Result<MutexGuard<'_, HeapCore>> {
         let mut core = self.core.lock();
         if core.closed {
             return Err(err!(InvalidState, "the runtime is closed"));
@@ -197,7 +197,13 @@ impl Heap {
         Some(block)
     }
 
-    fn carve(&self, core: &mut Core, kind: Kind, bytes: u64, wanted: Option<u64>) -> Result<(u64, Marks)> {
+    fn carve(
+        &self,
+        core: &mut HeapCore,
+        kind: Kind,
+        bytes: u64,
+        wanted: Option<u64>,
+    ) -> Result<(u64, Marks)> {
         let size = block_size(bytes);
         let counted = if kind == Kind::Scratch { 0 } else { size };
         if counted > self.capacity() || size > self.info().total_memory {
@@ -205,8 +211,8 @@ impl Heap {
         }
         let short = Detail::Shortage { device: self.index, bytes };
         let fits =
-            |core: &Core| counted == 0 || core.held + self.lent.load(SeqCst) + counted <= self.capacity();
-        let place = |core: &mut Core| {
+            |core: &HeapCore| counted == 0 || core.held + self.lent.load(SeqCst) + counted <= self.capacity();
+        let place = |core: &mut HeapCore| {
             let arena = core.arena(kind);
             let at = |address| Span { address, bytes: size };
             let wanted = wanted
@@ -242,10 +248,10 @@ impl Heap {
     }
 
     /// Maps pieces, giving up empty ones first where the device or the limit has no room for both.
-    fn back(&self, core: &mut Core, kind: Kind, pieces: &[u64]) -> Result<()> {
+    fn back(&self, core: &mut HeapCore, kind: Kind, pieces: &[u64]) -> Result<()> {
         let (driver, peers) = (self.driver(), self.peers.lock().clone());
         let needed = pieces.len() as u64 * BACKING;
-        let map = |core: &mut Core| {
+        let map = |core: &mut HeapCore| {
             // Finding out piece by piece would leave other libraries no memory meanwhile.
             ensure!(pieces.len() == 1 || needed <= driver.free_memory(self.index)?, OutOfMemory, "no room");
             core.arena(kind).map(driver, pieces, &peers)
@@ -273,7 +279,7 @@ impl Heap {
     }
 
     /// Returns freed blocks to their arenas: the pending ones, and with `cached` the rest too.
-    pub(super) fn drain_lanes(&self, core: &mut Core, cached: bool) {
+    pub(super) fn drain_lanes(&self, core: &mut HeapCore, cached: bool) {
         for lane in &self.lanes {
             let mut lane = lane.lock();
             let mut blocks: Vec<_> =
@@ -293,7 +299,7 @@ impl Heap {
         }
     }
 
-    pub(super) fn count_mapped(&self, core: &Core) {
+    pub(super) fn count_mapped(&self, core: &HeapCore) {
         let pieces: usize = core.arenas.iter().flatten().map(|arena| arena.mapped.len()).sum();
         self.mapped.store(pieces as u64 * BACKING, SeqCst);
     }
@@ -368,7 +374,7 @@ impl Heap {
     }
 }
 
-impl Core {
+impl HeapCore {
     fn arena(&mut self, kind: Kind) -> &mut Arena {
         &mut self.arenas.as_mut().expect("the heap is open")[usize::from(kind != Kind::Named)]
     }

@@ -40,7 +40,7 @@ impl Heap {
     /// Runs `attempt` until it stops running short or nothing more can be freed. It must change nothing
     /// before it has its memory.
     #[inline]
-    pub fn with_relief<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn with_retry<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let shared = &self.shared;
         let mut step = 0;
         loop {

@@ -13,12 +13,12 @@ mod device;
 mod heap;
 mod ladder;
 mod mapping;
-mod meter;
 mod names;
 mod ordering;
 mod parking;
 mod peer;
 mod pinned;
+mod profiler;
 mod queue;
 mod ranges;
 mod staging;
@@ -32,18 +32,18 @@ use std::sync::atomic::AtomicU64;
 pub(crate) use arena::BACKING;
 pub use buffer::Buffer;
 pub use completion::Completion;
-pub(crate) use device::Fill;
+pub(crate) use device::Init;
 pub use device::{Device, MemoryStats};
 pub(crate) use heap::{Frozen, Heap, Kind, Usage};
 pub(crate) use ladder::Loan;
 pub(crate) use mapping::{Mapping, available_memory};
-pub(crate) use meter::Reading;
 pub(crate) use names::Names;
 pub(crate) use ordering::{Use, submit};
 pub use peer::PeerAccess;
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned::{HostMemory, PinnedMemory};
-pub(crate) use queue::{Queue, Submit, Work};
+pub(crate) use profiler::Reading;
+pub(crate) use queue::{DeviceContext, Submit, Work};
 pub(crate) use staging::{Chunk, PIECE, Staging};
 pub(crate) use stream::{Event, Mark, Marks, Stream};
 pub(crate) use transfer::{HostSink, HostSource, SliceSink, cores};
@@ -101,8 +101,8 @@ impl Memory {
 
     /// Frees the streams and pinned memory that were dropped and are no longer in use, if the gate allows.
     pub fn sweep(&self) {
-        let litter = self.shared.host.has_litter() || self.open_heaps().any(|heap| heap.has_litter());
-        if let Some(_pass) = litter.then(|| self.shared.gate.try_enter()).flatten() {
+        let dropped = self.shared.host.has_dropped() || self.open_heaps().any(|heap| heap.has_dropped());
+        if let Some(_pass) = dropped.then(|| self.shared.gate.try_enter()).flatten() {
             self.open_heaps().for_each(|heap| heap.sweep());
             self.shared.host.sweep();
         }

@@ -48,7 +48,7 @@ pub(crate) trait Tracked: Sync {
 }
 
 pub(crate) struct Tracker {
-    turn: RwLock<()>,
+    submitting: RwLock<()>,
     state: Mutex<State>,
 }
 
@@ -81,7 +81,7 @@ impl Tracker {
     pub fn new(inherited: Marks) -> Tracker {
         let birth = if inherited.is_empty() { Marks::default() } else { inherited.clone() };
         let state = State { birth, writers: inherited, ..State::default() };
-        Tracker { turn: RwLock::new(()), state: Mutex::new(state) }
+        Tracker { submitting: RwLock::new(()), state: Mutex::new(state) }
     }
 
     /// Closes memory that nobody else can be using, and gives its last uses unless it was closed already.
@@ -124,14 +124,14 @@ pub(crate) struct Use<'a> {
 }
 
 /// A pinned use.
-struct Claim<'a> {
+struct ActiveUse<'a> {
     usage: Use<'a>,
     seen: (u32, u32),
     /// Where the use ends on its stream, and whether it was ordered after everything before it.
     end: Option<(Mark, bool)>,
 }
 
-type Turn<'a> = (Option<RwLockReadGuard<'a, ()>>, Option<RwLockWriteGuard<'a, ()>>);
+type SubmitGuard<'a> = (Option<RwLockReadGuard<'a, ()>>, Option<RwLockWriteGuard<'a, ()>>);
 
 /// One use of each memory, in lock order.
 fn distinct<'a>(uses: &[Use<'a>]) -> SmallVec<[Use<'a>; 4]> {
@@ -141,9 +141,9 @@ fn distinct<'a>(uses: &[Use<'a>]) -> SmallVec<[Use<'a>; 4]> {
     sorted
 }
 
-fn take_turn<'a>(usage: &Use<'a>) -> Turn<'a> {
-    let turn = &usage.memory.tracker().turn;
-    if usage.writes { (None, Some(turn.write())) } else { (Some(turn.read()), None) }
+fn lock_for_submit<'a>(usage: &Use<'a>) -> SubmitGuard<'a> {
+    let submitting = &usage.memory.tracker().submitting;
+    if usage.writes { (None, Some(submitting.write())) } else { (Some(submitting.read()), None) }
 }
 
 /// Runs `enqueue`, which puts work on `stream`, in order with every other use of the same memory.
@@ -153,7 +153,7 @@ pub(crate) fn submit<T>(
     enqueue: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let uses = distinct(uses);
-    let _turns: SmallVec<[Turn; 4]> = uses.iter().map(take_turn).collect();
+    let _guards: SmallVec<[SubmitGuard; 4]> = uses.iter().map(lock_for_submit).collect();
     order(stream, &uses, enqueue)
 }
 
@@ -173,40 +173,40 @@ pub(super) fn on_host<T>(
     access: impl FnOnce() -> T,
 ) -> Result<T> {
     loop {
-        let turn = take_turn(&usage);
+        let submitting = lock_for_submit(&usage);
         let mut before = Marks::default();
-        let claim = Claim::begin(usage, None, &mut before)?;
+        let active = ActiveUse::begin(usage, None, &mut before)?;
         if before.is_finished() {
             return Ok(access());
         }
         // Waiting needs a pass, which comes before a turn.
-        drop((claim, turn));
+        drop((active, submitting));
         wait(&before)?;
     }
 }
 
 fn order<T>(stream: &Arc<Stream>, uses: &[Use<'_>], enqueue: impl FnOnce() -> Result<T>) -> Result<T> {
     /// Marks the end of the uses even after an error or a panic, since some work may be on the stream.
-    struct Open<'a>(&'a Arc<Stream>, SmallVec<[Claim<'a>; 4]>, bool);
+    struct Open<'a>(&'a Arc<Stream>, SmallVec<[ActiveUse<'a>; 4]>, bool);
     impl Drop for Open<'_> {
         fn drop(&mut self) {
             let mark = self.0.mark();
-            self.1.iter_mut().for_each(|claim| claim.end = Some((mark.clone(), self.2)));
+            self.1.iter_mut().for_each(|active| active.end = Some((mark.clone(), self.2)));
         }
     }
     let mut open = Open(stream, SmallVec::new(), false);
     let mut before = Marks::default();
     for &usage in uses {
-        open.1.push(Claim::begin(usage, Some(stream), &mut before)?);
+        open.1.push(ActiveUse::begin(usage, Some(stream), &mut before)?);
     }
     before.foreign_to(stream).try_for_each(|mark| stream.wait_for(mark))?;
     open.2 = true;
     enqueue()
 }
 
-impl<'a> Claim<'a> {
+impl<'a> ActiveUse<'a> {
     /// Pins the memory, and adds what the use must wait for.
-    fn begin(usage: Use<'a>, stream: Option<&Stream>, before: &mut Marks) -> Result<Claim<'a>> {
+    fn begin(usage: Use<'a>, stream: Option<&Stream>, before: &mut Marks) -> Result<ActiveUse<'a>> {
         let mut state = usage.memory.tracker().state.lock();
         if state.closed {
             drop(state);
@@ -220,11 +220,11 @@ impl<'a> Claim<'a> {
         if usage.writes || !stream.is_some_and(|stream| state.readers.has(stream)) {
             before.merge(&state.writers);
         }
-        Ok(Claim { usage, seen: (state.writes, state.uses), end: None })
+        Ok(ActiveUse { usage, seen: (state.writes, state.uses), end: None })
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for ActiveUse<'_> {
     fn drop(&mut self) {
         let mut state = self.usage.memory.tracker().state.lock();
         if let Some((mark, ordered)) = &self.end {

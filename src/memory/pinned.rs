@@ -23,7 +23,7 @@ struct State {
     /// By address: the device it was pinned through, and the memory, kept mapped until it is unpinned.
     pinned: HashMap<u64, (usize, Arc<Mapping>)>,
     /// Dropped, and waiting for its last copies.
-    litter: Vec<(u64, Marks)>,
+    dropped: Vec<(u64, Marks)>,
 }
 
 /// Pinned memory. Its owner must see its copies finish, or pass their marks to `free_after`, before the drop.
@@ -47,16 +47,16 @@ impl HostMemory {
         Ok(PinnedMemory { host: self.clone(), mapping, last_uses: Marks::default() })
     }
 
-    pub(super) fn has_litter(&self) -> bool {
-        !self.state.lock().litter.is_empty()
+    pub(super) fn has_dropped(&self) -> bool {
+        !self.state.lock().dropped.is_empty()
     }
 
     /// Unpins what was dropped and is no longer being copied.
     pub fn sweep(&self) {
-        let litter = std::mem::take(&mut self.state.lock().litter);
-        for (address, last_uses) in litter {
+        let dropped = std::mem::take(&mut self.state.lock().dropped);
+        for (address, last_uses) in dropped {
             if !last_uses.is_over() {
-                self.state.lock().litter.push((address, last_uses));
+                self.state.lock().dropped.push((address, last_uses));
                 continue;
             }
             let entry = self.state.lock().pinned.remove(&address);
@@ -69,11 +69,11 @@ impl HostMemory {
 
     pub(super) fn close(&self, driver_usable: bool) {
         let mut state = self.state.lock();
-        let State { pinned, litter } = std::mem::take(&mut *state);
+        let State { pinned, dropped } = std::mem::take(&mut *state);
         if driver_usable {
             pinned.values().for_each(|(device, mapping)| self.driver.unpin(*device, mapping.span()));
         }
-        litter
+        dropped
             .iter()
             .filter_map(|(address, _)| pinned.get(address))
             .for_each(|(_, mapping)| mapping.discard());
@@ -106,7 +106,7 @@ impl Drop for PinnedMemory {
     fn drop(&mut self) {
         let (mut state, address) = (self.host.state.lock(), self.span().address);
         if state.pinned.contains_key(&address) {
-            state.litter.push((address, std::mem::take(&mut self.last_uses)));
+            state.dropped.push((address, std::mem::take(&mut self.last_uses)));
         } else {
             // The runtime has closed, and unpinned it.
             self.mapping.discard();

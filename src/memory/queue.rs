@@ -1,6 +1,6 @@
 //! What a context is made of: a compute stream, a copy stream and scratch memory, each made on first use.
 //!
-//! So making a [`Queue`] cannot fail and needs no driver call, and a failure to make one of its parts fails
+//! So making a [`DeviceContext`] cannot fail and needs no driver call, and a failure to make one of its parts fails
 //! only the call that needed it.
 
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::meter::Meter;
+use super::profiler::Profiler;
 use super::{Buffer, Completion, Device, Heap, Kind, Stream, Use, ordering};
 use crate::backend::{Driver, RawStream, Span, StreamPriority};
 use crate::dtype::DType;
@@ -36,7 +36,7 @@ impl dyn Submit + '_ {
     }
 }
 
-pub(crate) struct Queue {
+pub(crate) struct DeviceContext {
     device: Device,
     priority: StreamPriority,
     /// Held for the length of a call.
@@ -47,28 +47,28 @@ pub(crate) struct Queue {
     copying: AtomicU32,
     /// Compute, then copy.
     pub(super) streams: Mutex<[Option<Arc<Stream>>; 2]>,
-    pub(super) meter: Meter,
+    pub(super) profiler: Profiler,
 }
 
 /// One call's hold on a context.
 pub(crate) struct Work<'a> {
-    queue: &'a Queue,
+    context: &'a DeviceContext,
     stream: Arc<Stream>,
     scope: Option<&'a str>,
     scratch: MutexGuard<'a, Option<Buffer>>,
     used_scratch: bool,
 }
 
-impl Queue {
-    pub fn new(device: Device, priority: StreamPriority) -> Queue {
-        Queue {
+impl DeviceContext {
+    pub fn new(device: Device, priority: StreamPriority) -> DeviceContext {
+        DeviceContext {
             device,
             priority,
             scratch: Mutex::default(),
             lent_to: AtomicU64::new(0),
             copying: AtomicU32::new(0),
             streams: Mutex::default(),
-            meter: Meter::default(),
+            profiler: Profiler::default(),
         }
     }
 
@@ -84,7 +84,7 @@ impl Queue {
             InvalidState,
             "this context is lent to an interop block; make the call before or after the block"
         );
-        heap.with_relief(|| {
+        heap.with_retry(|| {
             let _pass = heap.shared.gate.enter(heap.index, Touch::Names(scope.unwrap_or("")))?;
             let scratch = self.scratch.lock();
             let stream = self.compute_stream()?;
@@ -93,14 +93,14 @@ impl Queue {
                 self.copying.store(left, Relaxed);
                 stream.separate()?;
             }
-            call(&mut Work { queue: self, stream, scope, scratch, used_scratch: false })
+            call(&mut Work { context: self, stream, scope, scratch, used_scratch: false })
         })
     }
 
     /// The compute stream, for someone who may put work on it.
     fn compute_stream(&self) -> Result<Arc<Stream>> {
         let stream = self.stream(0)?;
-        self.meter.start(&stream).map(|()| stream)
+        self.profiler.start(&stream).map(|()| stream)
     }
 
     fn stream(&self, which: usize) -> Result<Arc<Stream>> {
@@ -147,7 +147,7 @@ impl Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for DeviceContext {
     fn drop(&mut self) {
         self.trim();
     }
@@ -155,7 +155,7 @@ impl Drop for Queue {
 
 impl<'a> Work<'a> {
     pub fn heap(&self) -> &'a Arc<Heap> {
-        self.queue.device.heap()
+        self.context.device.heap()
     }
 
     pub fn driver(&self) -> &'a dyn Driver {
@@ -172,8 +172,8 @@ impl<'a> Work<'a> {
     }
 
     pub fn copy_stream(&self) -> Result<Arc<Stream>> {
-        self.queue.copying.store(COPYING_CALLS, Relaxed);
-        self.queue.stream(1).and_then(|stream| stream.separate().map(|()| stream))
+        self.context.copying.store(COPYING_CALLS, Relaxed);
+        self.context.stream(1).and_then(|stream| stream.separate().map(|()| stream))
     }
 
     /// At least `bytes` of device memory, aligned to 256, for work on the compute stream during this call.
@@ -185,7 +185,7 @@ impl<'a> Work<'a> {
         if self.scratch.as_ref().is_none_or(|scratch| scratch.size_bytes() < bytes) {
             self.mark_scratch();
             *self.scratch = None;
-            let scratch = self.queue.device.create(Kind::Scratch, None, DType::U8, &[bytes], None)?;
+            let scratch = self.context.device.create(Kind::Scratch, None, DType::U8, &[bytes], None)?;
             ordering::submit(&self.stream, &[scratch.write()], || Ok(()))?;
             *self.scratch = Some(scratch);
         }
@@ -219,7 +219,7 @@ impl<'a> Work<'a> {
             if any_device {
                 self.driver().poison().check(buffer.device())?;
             }
-            self.queue.meter.note(buffer.span());
+            self.context.profiler.note(buffer.span());
             if let (true, Some(scope), Some(name)) = (usage.writes, self.scope, buffer.name()) {
                 ensure!(
                     name.starts_with(scope),
@@ -241,7 +241,7 @@ impl<'a> Work<'a> {
     /// [`Work::submit`] for the application's own code. It may make calls, but none that needs this context.
     pub fn lend<T>(&self, uses: &[Use<'_>], block: impl FnOnce(RawStream) -> Result<T>) -> Result<T> {
         self.check(uses, false)?;
-        self.queue.lent_to.store(Caller::current().id, Relaxed);
+        self.context.lent_to.store(Caller::current().id, Relaxed);
         self.stream.expose();
         ordering::lend(&self.stream, uses, || block(self.stream.raw()))
     }
@@ -254,7 +254,7 @@ impl<'a> Work<'a> {
 
 impl Drop for Work<'_> {
     fn drop(&mut self) {
-        self.queue.lent_to.store(0, Relaxed);
+        self.context.lent_to.store(0, Relaxed);
         self.mark_scratch();
         // A large solver's scratch goes back to the heap, where running short can reach it.
         self.scratch.take_if(|scratch| scratch.size_bytes() > KEPT_SCRATCH);

@@ -18,10 +18,10 @@ const CLASSES: [(u64, usize); 2] = [(64 << 10, 256), (PIECE, 64)];
 pub(crate) struct Staging {
     host: Arc<HostMemory>,
     /// Chunks that nobody has in hand, longest idle first.
-    shelves: [Mutex<VecDeque<Slot>>; 2],
+    idle_lists: [Mutex<VecDeque<StagingBuffer>>; 2],
 }
 
-struct Slot {
+struct StagingBuffer {
     memory: PinnedMemory,
     /// The last copy into or out of it, until that is known to have finished.
     copy: Option<Event>,
@@ -29,26 +29,26 @@ struct Slot {
 
 /// One pinned buffer, page-aligned. Dropping it does not wait for its copy: its next user does.
 pub(crate) struct Chunk<'a> {
-    shelf: &'a Mutex<VecDeque<Slot>>,
-    slot: Option<Slot>,
+    idle_list: &'a Mutex<VecDeque<StagingBuffer>>,
+    slot: Option<StagingBuffer>,
 }
 
 impl Staging {
     pub(super) fn new(host: Arc<HostMemory>) -> Staging {
-        Staging { host, shelves: Default::default() }
+        Staging { host, idle_lists: Default::default() }
     }
 
     /// A chunk of at least `bytes`, or of [`PIECE`] if that is less. `device` is any open one.
     pub fn take(&self, device: usize, bytes: u64) -> Result<Chunk<'_>> {
         let class = usize::from(bytes > CLASSES[0].0);
-        let ((size, most), shelf) = (CLASSES[class], &self.shelves[class]);
-        let mut idle = shelf.lock();
+        let ((size, most), idle_list) = (CLASSES[class], &self.idle_lists[class]);
+        let mut idle = idle_list.lock();
         // A few tries, in case the oldest is stuck behind one slow stream.
         for _ in 0..idle.len().min(4) {
-            let mut slot = idle.pop_front().expect("the shelf was not empty");
+            let mut slot = idle.pop_front().expect("the list was not empty");
             if slot.copy.as_ref().is_none_or(|copy| is_over(copy.poll())) {
                 slot.copy = None;
-                return Ok(Chunk { shelf, slot: Some(slot) });
+                return Ok(Chunk { idle_list, slot: Some(slot) });
             }
             idle.push_back(slot);
         }
@@ -56,15 +56,15 @@ impl Staging {
         drop(idle);
         let slot = match busy {
             Some(slot) => slot,
-            None => Slot { memory: self.host.allocate(device, size)?, copy: None },
+            None => StagingBuffer { memory: self.host.allocate(device, size)?, copy: None },
         };
-        Ok(Chunk { shelf, slot: Some(slot) })
+        Ok(Chunk { idle_list, slot: Some(slot) })
     }
 
     /// Gives up the chunks that nobody has in hand.
     pub(super) fn clear(&self) {
-        for slot in self.shelves.iter().flat_map(|shelf| std::mem::take(&mut *shelf.lock())) {
-            let Slot { mut memory, copy } = slot;
+        for slot in self.idle_lists.iter().flat_map(|idle_list| std::mem::take(&mut *idle_list.lock())) {
+            let StagingBuffer { mut memory, copy } = slot;
             let mut last = Marks::default();
             copy.iter().for_each(|event| last.add(event.mark()));
             memory.free_after(&last);
@@ -73,7 +73,7 @@ impl Staging {
 }
 
 impl Chunk<'_> {
-    fn slot(&mut self) -> &mut Slot {
+    fn slot(&mut self) -> &mut StagingBuffer {
         self.slot.as_mut().expect("a chunk has its slot until it is dropped")
     }
 
@@ -118,6 +118,6 @@ impl Chunk<'_> {
 
 impl Drop for Chunk<'_> {
     fn drop(&mut self) {
-        self.shelf.lock().extend(self.slot.take());
+        self.idle_list.lock().extend(self.slot.take());
     }
 }

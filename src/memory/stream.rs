@@ -14,7 +14,7 @@ use crate::backend::{Driver, RawEvent, RawStream, StreamPriority};
 use crate::error::{ErrorKind, Result};
 
 /// A device's events. They are reused and live until the device closes, so waiting on a stale one is harmless.
-pub(super) struct Events {
+pub(super) struct EventPool {
     driver: Arc<dyn Driver>,
     device: usize,
     /// Untimed, then timed.
@@ -22,9 +22,9 @@ pub(super) struct Events {
     all: Mutex<Vec<RawEvent>>,
 }
 
-impl Events {
-    pub fn new(driver: Arc<dyn Driver>, device: usize) -> Arc<Events> {
-        Arc::new(Events { driver, device, free: Default::default(), all: Mutex::default() })
+impl EventPool {
+    pub fn new(driver: Arc<dyn Driver>, device: usize) -> Arc<EventPool> {
+        Arc::new(EventPool { driver, device, free: Default::default(), all: Mutex::default() })
     }
 
     fn take(&self, timed: bool) -> Result<RawEvent> {
@@ -43,7 +43,7 @@ impl Events {
 
 pub(crate) struct Stream {
     raw: RawStream,
-    events: Arc<Events>,
+    events: Arc<EventPool>,
     /// The number of marks made so far.
     issued: AtomicU64,
     /// The work before this many marks is known to have finished.
@@ -79,7 +79,7 @@ pub(crate) struct Event {
 }
 
 impl Stream {
-    pub(super) fn create(events: &Arc<Events>, priority: StreamPriority) -> Result<Arc<Stream>> {
+    pub(super) fn create(events: &Arc<EventPool>, priority: StreamPriority) -> Result<Arc<Stream>> {
         Ok(Arc::new(Stream {
             raw: events.driver.create_stream(events.device, priority)?,
             events: events.clone(),

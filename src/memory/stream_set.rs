@@ -47,7 +47,7 @@ impl Heap {
         self.streams.lock().retired.push((stream, last));
     }
 
-    pub(super) fn has_litter(&self) -> bool {
+    pub(super) fn has_dropped(&self) -> bool {
         !self.streams.lock().retired.is_empty()
     }
 

@@ -8,13 +8,13 @@ use std::task::{self, Poll, Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use super::{AcquireOptions, Attempt, Context, Lease, Ledger, Owner, PoolStats, Request, Ticket, Token};
+use super::{AcquireOptions, Attempt, Context, Lease, Owner, PoolInner, PoolStats, Request, Ticket, Token};
 use crate::error::{Result, err};
 use crate::gate::{Caller, fresh_id};
 
 /// A pool of contexts on all of a runtime's devices. Dropping it closes it.
 pub struct Pool {
-    ledger: Arc<Ledger>,
+    inner: Arc<PoolInner>,
 }
 
 struct Unpark(Thread);
@@ -26,12 +26,12 @@ impl Wake for Unpark {
 }
 
 impl Pool {
-    pub(super) fn new(ledger: Arc<Ledger>) -> Pool {
-        Pool { ledger }
+    pub(super) fn new(inner: Arc<PoolInner>) -> Pool {
+        Pool { inner }
     }
 
-    pub(crate) fn ledger(&self) -> &Arc<Ledger> {
-        &self.ledger
+    pub(crate) fn inner(&self) -> &Arc<PoolInner> {
+        &self.inner
     }
 
     /// A lease on the owner's device, waiting up to the pool's timeout.
@@ -42,77 +42,77 @@ impl Pool {
     /// A lease, with a device, timeout, reservation or scope of its own.
     pub fn acquire_with(&self, owner: &Owner, options: &AcquireOptions) -> Result<Lease> {
         let token = self.wait(self.request(owner, options), options.timeout)?;
-        Ok(Lease::new(self.ledger.clone(), token))
+        Ok(Lease::new(self.inner.clone(), token))
     }
 
     /// A lease, if one can be had without waiting or jumping the queue.
     pub fn try_acquire(&self, owner: &Owner, options: &AcquireOptions) -> Result<Option<Lease>> {
-        let token = self.ledger.try_now(self.request(owner, options))?;
-        Ok(token.map(|token| Lease::new(self.ledger.clone(), token)))
+        let token = self.inner.try_now(self.request(owner, options))?;
+        Ok(token.map(|token| Lease::new(self.inner.clone(), token)))
     }
 
     /// Joins the queue now, as a fresh owner. Dropping the future leaves it.
     pub fn acquire_async(&self, options: &AcquireOptions) -> Acquire {
-        let (ledger, owner) = (self.ledger.clone(), fresh_id());
-        let device = options.device.unwrap_or_else(|| ledger.choose_device(owner));
+        let (inner, owner) = (self.inner.clone(), fresh_id());
+        let device = options.device.unwrap_or_else(|| inner.choose_device(owner));
         let sponsor = if options.sponsor == 0 { Caller::current().id } else { options.sponsor };
         let request = Request { sponsor, ..Request::lease(owner, 0, device).with(options) };
-        let attempt = ledger.begin(
+        let attempt = inner.begin(
             request,
-            options.timeout.unwrap_or(ledger.options.wait_limit()),
+            options.timeout.unwrap_or(inner.options.wait_limit()),
             Waker::noop().clone(),
         );
-        Acquire { ledger, attempt: Some(attempt) }
+        Acquire { inner, attempt: Some(attempt) }
     }
 
     /// The context bound to the owner on its device. It stays bound until [`Pool::release_current`], or
     /// until the owner is dropped, which for [`Owner::this_thread`] is when the thread ends.
     pub fn current(&self, owner: &Owner) -> Result<Context> {
-        self.current_on(owner, owner.device_in(&self.ledger))
+        self.current_on(owner, owner.device_in(&self.inner))
     }
 
     /// The context bound to the owner on a device.
     pub fn current_on(&self, owner: &Owner, device: usize) -> Result<Context> {
-        let token = match owner.binding(&self.ledger, device) {
+        let token = match owner.binding(&self.inner, device) {
             Some(token) => token,
             None => {
                 let request =
                     Request { bound: true, ..self.request(owner, &AcquireOptions::new().device(device)) };
-                self.wait(request, None).inspect(|&token| owner.bind(&self.ledger, token))?
+                self.wait(request, None).inspect(|&token| owner.bind(&self.inner, token))?
             }
         };
-        Ok(Context::new(self.ledger.clone(), token))
+        Ok(Context::new(self.inner.clone(), token))
     }
 
     /// Gives back the contexts bound to the owner.
     pub fn release_current(&self, owner: &Owner) {
-        owner.unbind(&self.ledger);
+        owner.unbind(&self.inner);
     }
 
     /// Makes `device` the one that the owner gets when it names none.
     pub fn pin(&self, owner: &Owner, device: usize) -> Result<()> {
-        self.ledger.check_usable(device)?;
-        owner.pin(&self.ledger, device);
+        self.inner.check_usable(device)?;
+        owner.pin(&self.inner, device);
         Ok(())
     }
 
     /// The figures, over all devices.
     pub fn stats(&self) -> PoolStats {
-        self.ledger.stats(None)
+        self.inner.stats(None)
     }
 
     /// The figures, holders and waiters, for people to read.
     pub fn dump(&self) -> String {
-        self.ledger.dump()
+        self.inner.dump()
     }
 
     /// Fails the waiters and ends the bindings. Open leases work until they are dropped.
     pub fn close(&self) {
-        self.ledger.close();
+        self.inner.close();
     }
 
     fn request(&self, owner: &Owner, options: &AcquireOptions) -> Request {
-        let device = options.device.unwrap_or_else(|| owner.device_in(&self.ledger));
+        let device = options.device.unwrap_or_else(|| owner.device_in(&self.inner));
         Request {
             name: owner.name(),
             ..Request::lease(owner.id(), Caller::current().id, device).with(options)
@@ -120,22 +120,22 @@ impl Pool {
     }
 
     fn wait(&self, request: Request, timeout: Option<Duration>) -> Result<Token> {
-        if let Some(token) = self.ledger.try_quick(&request) {
+        if let Some(token) = self.inner.try_quick(&request) {
             return Ok(token);
         }
-        let (started, timeout) = (Instant::now(), timeout.unwrap_or(self.ledger.options.wait_limit()));
+        let (started, timeout) = (Instant::now(), timeout.unwrap_or(self.inner.options.wait_limit()));
         let ticket =
-            match self.ledger.begin(request, timeout, Arc::new(Unpark(std::thread::current())).into())? {
+            match self.inner.begin(request, timeout, Arc::new(Unpark(std::thread::current())).into())? {
                 Attempt::Granted(token) => return Ok(token),
                 Attempt::Queued(ticket) => ticket,
             };
         while let Some(left) = timeout.checked_sub(started.elapsed()) {
             std::thread::park_timeout(left);
-            if let Some(answer) = self.ledger.poll(ticket, None) {
+            if let Some(answer) = self.inner.poll(ticket, None) {
                 return answer;
             }
         }
-        self.ledger.give_up(ticket)
+        self.inner.give_up(ticket)
     }
 }
 
@@ -154,7 +154,7 @@ impl fmt::Debug for Pool {
 /// The future of [`Pool::acquire_async`]. It works with any executor.
 #[must_use = "dropping it gives up its place in the queue"]
 pub struct Acquire {
-    ledger: Arc<Ledger>,
+    inner: Arc<PoolInner>,
     attempt: Option<Result<Attempt>>,
 }
 
@@ -169,11 +169,11 @@ impl Future for Acquire {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<Lease>> {
         if let Some(ticket) = self.ticket() {
-            let Some(answer) = self.ledger.poll(ticket, Some(context.waker())) else { return Poll::Pending };
+            let Some(answer) = self.inner.poll(ticket, Some(context.waker())) else { return Poll::Pending };
             self.attempt = Some(answer.map(Attempt::Granted));
         }
         Poll::Ready(match self.attempt.take() {
-            Some(Ok(Attempt::Granted(token))) => Ok(Lease::new(self.ledger.clone(), token)),
+            Some(Ok(Attempt::Granted(token))) => Ok(Lease::new(self.inner.clone(), token)),
             Some(Err(error)) => Err(error),
             _ => Err(err!(InvalidState, "this future has already given its lease")),
         })
@@ -183,8 +183,8 @@ impl Future for Acquire {
 impl Drop for Acquire {
     fn drop(&mut self) {
         match self.attempt {
-            Some(Ok(Attempt::Granted(token))) => drop(self.ledger.release(token)),
-            Some(Ok(Attempt::Queued(ticket))) => self.ledger.cancel(ticket),
+            Some(Ok(Attempt::Granted(token))) => drop(self.inner.release(token)),
+            Some(Ok(Attempt::Queued(ticket))) => self.inner.cancel(ticket),
             _ => {}
         }
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Ledger, Token};
+use super::{PoolInner, Token};
 use crate::backend::Span;
 use crate::compute::{self, Blas, Interop, Launch, Solver};
 use crate::dtype::Element;
@@ -18,7 +18,7 @@ use crate::memory::{
 /// Calls enqueue work and return, in order with every other context's use of the same buffers. Calls from
 /// several threads are serialised. Once the context has gone back to its pool they fail.
 pub struct Context {
-    ledger: Arc<Ledger>,
+    inner: Arc<PoolInner>,
     token: Token,
 }
 
@@ -29,8 +29,8 @@ pub struct Context {
 pub struct Lease(Context);
 
 impl Lease {
-    pub(super) fn new(ledger: Arc<Ledger>, token: Token) -> Lease {
-        Lease(Context::new(ledger, token))
+    pub(super) fn new(inner: Arc<PoolInner>, token: Token) -> Lease {
+        Lease(Context::new(inner, token))
     }
 }
 
@@ -44,20 +44,20 @@ impl Deref for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.0.ledger.release(self.0.token);
+        self.0.inner.release(self.0.token);
     }
 }
 
 impl Submit for Context {
     fn run(&self, call: &mut dyn FnMut(&mut Work<'_>) -> Result<()>) -> Result<()> {
-        let (queue, scope) = self.ledger.resolve(self.token)?;
-        queue.run(scope.as_deref(), call)
+        let (context, scope) = self.inner.resolve(self.token)?;
+        context.run(scope.as_deref(), call)
     }
 }
 
 impl Context {
-    pub(crate) fn new(ledger: Arc<Ledger>, token: Token) -> Context {
-        Context { ledger, token }
+    pub(crate) fn new(inner: Arc<PoolInner>, token: Token) -> Context {
+        Context { inner, token }
     }
 
     pub(crate) fn call<T>(&self, call: impl FnMut(&mut Work<'_>) -> Result<T>) -> Result<T> {
@@ -66,13 +66,13 @@ impl Context {
 
     /// The device that it works on.
     pub fn device(&self) -> &Device {
-        self.ledger.device_of(self.token)
+        self.inner.device_of(self.token)
     }
 
     /// The compute stream's `CUstream`. Use it only inside a lease or an interop block.
     pub fn stream_handle(&self) -> Result<u64> {
-        let (queue, scope) = self.ledger.resolve(self.token)?;
-        queue.stream_handle(scope.as_deref())
+        let (context, scope) = self.inner.resolve(self.token)?;
+        context.stream_handle(scope.as_deref())
     }
 
     /// Fills a buffer from a slice of the same size. On return the slice has been consumed.
@@ -165,14 +165,14 @@ impl Context {
 
     /// Waits for the work enqueued so far.
     pub fn synchronize(&self) -> Result<()> {
-        let (queue, scope) = self.ledger.resolve(self.token)?;
-        queue.synchronize(scope.as_deref())
+        let (context, scope) = self.inner.resolve(self.token)?;
+        context.synchronize(scope.as_deref())
     }
 
     /// A future for the work enqueued so far. It outlasts the lease.
     pub fn completion(&self) -> Result<Completion> {
-        let (queue, scope) = self.ledger.resolve(self.token)?;
-        queue.completion(scope.as_deref())
+        let (context, scope) = self.inner.resolve(self.token)?;
+        context.completion(scope.as_deref())
     }
 }
 

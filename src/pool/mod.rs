@@ -5,7 +5,7 @@
 //!
 //! - **Stripes** ([`stripe`]), chosen by owner. A context stays in the stripe of its last holder, so an owner
 //!   that comes back finds it with one uncontended lock.
-//! - **The stock** ([`stock`]), behind one lock: where each context is, and who is waiting. A context changes
+//! - **The table** ([`table`]), behind one lock: where each context is, and who is waiting. A context changes
 //!   stripe only under this lock.
 //!
 //! A waiter is counted before the stripes are searched for it, and a release reads that count after it has
@@ -14,15 +14,15 @@
 mod api;
 mod budget;
 mod context;
-mod ledger;
+mod inner;
 #[cfg(test)]
 mod model;
 mod options;
 mod owner;
 mod report;
-mod stock;
 mod stripe;
 mod sync;
+mod table;
 mod upkeep;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -35,7 +35,7 @@ pub use api::{Acquire, Pool};
 #[cfg(feature = "jvm")]
 pub(crate) use context::Part;
 pub use context::{Context, Lease};
-pub(crate) use ledger::{Attempt, Ledger, Request, Ticket};
+pub(crate) use inner::{Attempt, PoolInner, Request, Ticket};
 pub use options::{AcquireOptions, Affinity, PoolOptions};
 pub use owner::Owner;
 pub use report::PoolStats;
@@ -51,7 +51,7 @@ pub(crate) struct Pools {
     gate: Arc<Gate>,
     devices: Vec<Device>,
     budgets: Vec<Budget>,
-    all: Mutex<Vec<Weak<Ledger>>>,
+    all: Mutex<Vec<Weak<PoolInner>>>,
     started: Instant,
     /// Milliseconds from `started` to the last tick. Reading the real clock would double the cost of a lease.
     clock: AtomicU64,
@@ -73,27 +73,27 @@ impl Pools {
     pub fn create(self: &Arc<Self>, options: PoolOptions) -> Result<Pool> {
         self.gate.check_not_closed()?;
         options.check(self.devices.len())?;
-        let ledger = Arc::new(Ledger::new(self.clone(), options));
-        self.gate.add_tenant(Arc::downgrade(&ledger) as Weak<_>);
+        let inner = Arc::new(PoolInner::new(self.clone(), options));
+        self.gate.add_lease_source(Arc::downgrade(&inner) as Weak<_>);
         let mut all = self.all.lock();
-        all.retain(|ledger| ledger.strong_count() > 0);
-        all.push(Arc::downgrade(&ledger));
-        Ok(Pool::new(ledger))
+        all.retain(|inner| inner.strong_count() > 0);
+        all.push(Arc::downgrade(&inner));
+        Ok(Pool::new(inner))
     }
 
     /// The pools that are open, oldest first.
-    pub fn open(&self) -> Vec<Arc<Ledger>> {
-        self.all.lock().iter().filter_map(Weak::upgrade).filter(|ledger| !ledger.is_closed()).collect()
+    pub fn open(&self) -> Vec<Arc<PoolInner>> {
+        self.all.lock().iter().filter_map(Weak::upgrade).filter(|inner| !inner.is_closed()).collect()
     }
 
     /// Advances the clock and does each pool's upkeep. Called many times a second.
     pub fn tick(&self) {
         self.clock.store(self.started.elapsed().as_millis() as u64, Relaxed);
-        self.open().iter().for_each(|ledger| ledger.tick());
+        self.open().iter().for_each(|inner| inner.tick());
     }
 
     pub fn close(&self) {
-        self.open().iter().for_each(|ledger| ledger.close());
+        self.open().iter().for_each(|inner| inner.close());
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use shuttle::scheduler::RandomScheduler;
 use shuttle::{Runner, thread};
 
-use super::{Attempt, Ledger, Pool, PoolOptions, Pools, Request, Token};
+use super::{Attempt, Pool, PoolInner, PoolOptions, Pools, Request, Token};
 use crate::backend::{self, Backend, Selection};
 use crate::error::ErrorKind;
 use crate::gate::{Embedder, Gate};
@@ -33,65 +33,65 @@ impl Wake for Flag {
 }
 
 /// Runs a scenario, each time on a new pool of one context. Nothing ticks, so a lost wake-up stays lost.
-fn explore(scenario: impl Fn(&Arc<Ledger>) + Send + Sync + 'static) {
+fn explore(scenario: impl Fn(&Arc<PoolInner>) + Send + Sync + 'static) {
     let driver = backend::open(&Selection { backend: Backend::Host, ..Selection::default() }).unwrap();
     let gate = Gate::new(driver.clone(), Arc::new(Quiet));
     let pools = Pools::new(gate.clone(), Memory::new(driver, gate, None).devices);
     Runner::new(RandomScheduler::new_from_seed(7, 1500), Default::default()).run(move || {
         let pool: Pool = pools.create(PoolOptions::limited(1, 1)).unwrap();
         CHECKING.set(true);
-        scenario(pool.ledger());
+        scenario(pool.inner());
         CHECKING.set(false);
         let stats = pool.stats();
         assert_eq!((stats.total, stats.idle, stats.waiting), (1, 1, 0));
     });
 }
 
-fn ask(ledger: &Ledger, owner: u64) -> (Attempt, Arc<Flag>) {
+fn ask(inner: &PoolInner, owner: u64) -> (Attempt, Arc<Flag>) {
     let flag = Arc::<Flag>::default();
-    (ledger.begin(Request::lease(owner, owner, 0), Duration::MAX, Waker::from(flag.clone())).unwrap(), flag)
+    (inner.begin(Request::lease(owner, owner, 0), Duration::MAX, Waker::from(flag.clone())).unwrap(), flag)
 }
 
-fn wait(ledger: &Ledger, owner: u64) -> Token {
-    match ask(ledger, owner) {
+fn wait(inner: &PoolInner, owner: u64) -> Token {
+    match ask(inner, owner) {
         (Attempt::Granted(token), _) => token,
         (Attempt::Queued(ticket), flag) => {
             while !flag.0.load(SeqCst) {
                 thread::yield_now();
             }
-            ledger.poll(ticket, None).expect("woken with no answer").unwrap()
+            inner.poll(ticket, None).expect("woken with no answer").unwrap()
         }
     }
 }
 
-fn use_alone(ledger: &Ledger, token: Token, holders: &AtomicUsize) {
+fn use_alone(inner: &PoolInner, token: Token, holders: &AtomicUsize) {
     assert_eq!(holders.fetch_add(1, SeqCst), 0, "one context has two holders");
     thread::yield_now();
     holders.fetch_sub(1, SeqCst);
-    assert!(ledger.release(token));
+    assert!(inner.release(token));
 }
 
 #[test]
 fn a_release_that_races_a_timeout_reaches_that_waiter_or_the_next() {
     let outcomes = Arc::new([AtomicUsize::new(0), AtomicUsize::new(0)]);
     let seen = outcomes.clone();
-    explore(move |ledger| {
-        let (first, holders) = (wait(ledger, 1), Arc::new(AtomicUsize::new(0)));
-        let (Attempt::Queued(ticket), _) = ask(ledger, 2) else { panic!("the only context is taken") };
+    explore(move |inner| {
+        let (first, holders) = (wait(inner, 1), Arc::new(AtomicUsize::new(0)));
+        let (Attempt::Queued(ticket), _) = ask(inner, 2) else { panic!("the only context is taken") };
         let patient = {
-            let (ledger, holders) = (ledger.clone(), holders.clone());
-            thread::spawn(move || use_alone(&ledger, wait(&ledger, 3), &holders))
+            let (inner, holders) = (inner.clone(), holders.clone());
+            thread::spawn(move || use_alone(&inner, wait(&inner, 3), &holders))
         };
         let releaser = {
-            let (ledger, holders) = (ledger.clone(), holders.clone());
-            thread::spawn(move || use_alone(&ledger, first, &holders))
+            let (inner, holders) = (inner.clone(), holders.clone());
+            thread::spawn(move || use_alone(&inner, first, &holders))
         };
         (0..shuttle::rand::Rng::gen_range(&mut shuttle::rand::thread_rng(), 0..8))
             .for_each(|_| thread::yield_now());
-        match ledger.withdraw(ticket) {
+        match inner.withdraw(ticket) {
             Ok(answer) => {
                 seen[0].fetch_add(1, SeqCst);
-                use_alone(ledger, answer.unwrap(), &holders);
+                use_alone(inner, answer.unwrap(), &holders);
             }
             Err(_) => drop(seen[1].fetch_add(1, SeqCst)),
         }
@@ -103,11 +103,11 @@ fn a_release_that_races_a_timeout_reaches_that_waiter_or_the_next() {
 
 #[test]
 fn no_waiter_misses_a_release() {
-    explore(|ledger| {
+    explore(|inner| {
         let holders = Arc::new(AtomicUsize::new(0));
         let spawn = |owner| {
-            let (ledger, holders) = (ledger.clone(), holders.clone());
-            thread::spawn(move || (0..2).for_each(|_| use_alone(&ledger, wait(&ledger, owner), &holders)))
+            let (inner, holders) = (inner.clone(), holders.clone());
+            thread::spawn(move || (0..2).for_each(|_| use_alone(&inner, wait(&inner, owner), &holders)))
         };
         // Owners 1 and 257 share a stripe.
         [1, 2, 257].map(spawn).into_iter().for_each(|thread| thread.join().unwrap());
@@ -116,13 +116,13 @@ fn no_waiter_misses_a_release() {
 
 #[test]
 fn a_cancelled_wait_gives_back_what_it_was_handed() {
-    explore(|ledger| {
-        let first = wait(ledger, 1);
-        let (Attempt::Queued(ticket), _) = ask(ledger, 2) else { panic!("the only context is taken") };
-        let other = ledger.clone();
+    explore(|inner| {
+        let first = wait(inner, 1);
+        let (Attempt::Queued(ticket), _) = ask(inner, 2) else { panic!("the only context is taken") };
+        let other = inner.clone();
         let releaser = thread::spawn(move || assert!(other.release(first)));
-        ledger.cancel(ticket);
+        inner.cancel(ticket);
         releaser.join().unwrap();
-        assert_eq!(ledger.give_up(ticket).unwrap_err().kind(), ErrorKind::InvalidState);
+        assert_eq!(inner.give_up(ticket).unwrap_err().kind(), ErrorKind::InvalidState);
     });
 }

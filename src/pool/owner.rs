@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Affinity, Ledger, Token};
+use super::{Affinity, PoolInner, Token};
 use crate::gate::fresh_id;
 
 /// The identity under which contexts are held: a thread, a task, a request. Clones are the same owner.
@@ -19,8 +19,8 @@ struct State {
     id: u64,
     name: Option<Arc<str>>,
     /// Its device in each pool where it has one.
-    homes: Mutex<Vec<(Weak<Ledger>, usize)>>,
-    bindings: Mutex<Vec<(Weak<Ledger>, Token)>>,
+    homes: Mutex<Vec<(Weak<PoolInner>, usize)>>,
+    bindings: Mutex<Vec<(Weak<PoolInner>, Token)>>,
 }
 
 impl Owner {
@@ -53,57 +53,57 @@ impl Owner {
     }
 
     /// The device that it gets from a pool when it names none.
-    pub(super) fn device_in(&self, ledger: &Arc<Ledger>) -> usize {
-        if ledger.devices().len() == 1 {
+    pub(super) fn device_in(&self, inner: &Arc<PoolInner>) -> usize {
+        if inner.devices().len() == 1 {
             return 0;
         }
         let mut homes = self.0.homes.lock();
-        if let Some(&(_, device)) = homes.iter().find(|(pool, _)| is(pool, ledger)) {
+        if let Some(&(_, device)) = homes.iter().find(|(pool, _)| is(pool, inner)) {
             return device;
         }
-        let device = ledger.choose_device(self.id());
-        if ledger.options.affinity == Affinity::RoundRobin {
+        let device = inner.choose_device(self.id());
+        if inner.options.affinity == Affinity::RoundRobin {
             homes.retain(|(pool, _)| pool.strong_count() > 0);
-            homes.push((Arc::downgrade(ledger), device));
+            homes.push((Arc::downgrade(inner), device));
         }
         device
     }
 
-    pub(super) fn pin(&self, ledger: &Arc<Ledger>, device: usize) {
+    pub(super) fn pin(&self, inner: &Arc<PoolInner>, device: usize) {
         let mut homes = self.0.homes.lock();
-        homes.retain(|(pool, _)| pool.strong_count() > 0 && !is(pool, ledger));
-        homes.push((Arc::downgrade(ledger), device));
+        homes.retain(|(pool, _)| pool.strong_count() > 0 && !is(pool, inner));
+        homes.push((Arc::downgrade(inner), device));
     }
 
-    pub(super) fn binding(&self, ledger: &Arc<Ledger>, device: usize) -> Option<Token> {
+    pub(super) fn binding(&self, inner: &Arc<PoolInner>, device: usize) -> Option<Token> {
         let bindings = self.0.bindings.lock();
-        let mut tokens = bindings.iter().filter(|(pool, _)| is(pool, ledger)).map(|&(_, token)| token);
-        tokens.find(|&token| ledger.device_of(token).index() == device && ledger.is_held(token))
+        let mut tokens = bindings.iter().filter(|(pool, _)| is(pool, inner)).map(|&(_, token)| token);
+        tokens.find(|&token| inner.device_of(token).index() == device && inner.is_held(token))
     }
 
-    pub(super) fn bind(&self, ledger: &Arc<Ledger>, token: Token) {
+    pub(super) fn bind(&self, inner: &Arc<PoolInner>, token: Token) {
         let mut bindings = self.0.bindings.lock();
         bindings.retain(|(pool, _)| pool.strong_count() > 0);
-        bindings.push((Arc::downgrade(ledger), token));
+        bindings.push((Arc::downgrade(inner), token));
     }
 
-    pub(super) fn unbind(&self, ledger: &Arc<Ledger>) {
-        let ended: Vec<_> = self.0.bindings.lock().extract_if(.., |(pool, _)| is(pool, ledger)).collect();
+    pub(super) fn unbind(&self, inner: &Arc<PoolInner>) {
+        let ended: Vec<_> = self.0.bindings.lock().extract_if(.., |(pool, _)| is(pool, inner)).collect();
         for (_, token) in ended {
-            ledger.release(token);
+            inner.release(token);
         }
     }
 }
 
-fn is(pool: &Weak<Ledger>, ledger: &Arc<Ledger>) -> bool {
-    std::ptr::eq(pool.as_ptr(), Arc::as_ptr(ledger))
+fn is(pool: &Weak<PoolInner>, inner: &Arc<PoolInner>) -> bool {
+    std::ptr::eq(pool.as_ptr(), Arc::as_ptr(inner))
 }
 
 impl Drop for State {
     fn drop(&mut self) {
         for (pool, token) in self.bindings.get_mut().drain(..) {
-            if let Some(ledger) = pool.upgrade() {
-                ledger.reclaim(token);
+            if let Some(inner) = pool.upgrade() {
+                inner.reclaim(token);
             }
         }
     }

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::fmt::Write;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::Ledger;
-use super::stock::Waiter;
-use super::stripe::Seat;
+use super::PoolInner;
+use super::stripe::PoolEntry;
+use super::table::Waiter;
 use crate::error::{Bytes, Error, err};
 use crate::gate::Holding;
 
@@ -30,35 +30,35 @@ pub struct PoolStats {
     pub timeouts: u64,
 }
 
-impl Ledger {
+impl PoolInner {
     pub(super) fn label(&self) -> String {
         self.options.name.as_ref().map_or("the pool".into(), |name| format!("pool {name:?}"))
     }
 
-    /// Visits the seats that are held. A held seat stays in its stripe, so none is missed or seen twice.
-    fn each_held(&self, mut visit: impl FnMut(&Seat)) {
+    /// Visits the entries that are held. A held entry stays in its stripe, so none is missed or seen twice.
+    fn each_held(&self, mut visit: impl FnMut(&PoolEntry)) {
         for stripe in &self.stripes {
-            stripe.lock().seats.iter().filter(|seat| !seat.is_idle()).for_each(&mut visit);
+            stripe.lock().entries.iter().filter(|entry| !entry.is_idle()).for_each(&mut visit);
         }
     }
 
     /// The holders and waiters on each device.
     pub(super) fn loads(&self) -> Vec<usize> {
         let mut loads: Vec<usize> = self.waiting.iter().map(|waiting| waiting.load(SeqCst)).collect();
-        self.each_held(|seat| loads[seat.device] += 1);
+        self.each_held(|entry| loads[entry.device] += 1);
         loads
     }
 
     pub fn holdings(&self, with_bindings: bool) -> Vec<Holding> {
         let mut holdings = Vec::new();
-        self.each_held(|seat| {
-            holdings.extend(seat.holds.iter().filter(|hold| with_bindings || !hold.bound).map(|hold| {
+        self.each_held(|entry| {
+            holdings.extend(entry.holds.iter().filter(|hold| with_bindings || !hold.bound).map(|hold| {
                 Holding {
-                    owner: seat.owner,
-                    name: seat.name.clone(),
+                    owner: entry.owner,
+                    name: entry.name.clone(),
                     callers: hold.callers,
                     scope: hold.scope.clone(),
-                    device: seat.device,
+                    device: entry.device,
                     bound: hold.bound,
                     age: self.pools.age(hold.since),
                 }
@@ -71,16 +71,16 @@ impl Ledger {
     pub fn stats(&self, device: Option<usize>) -> PoolStats {
         let wanted = |other: usize| device.is_none_or(|device| device == other);
         let mut stats = PoolStats::default();
-        let stock = self.stock.lock();
-        for (_, shelf) in stock.shelves.iter().enumerate().filter(|&(device, _)| wanted(device)) {
-            stats.total += shelf.total();
-            stats.waiting += shelf.waiters.len();
+        let table = self.table.lock();
+        for (_, contexts) in table.per_device.iter().enumerate().filter(|&(device, _)| wanted(device)) {
+            stats.total += contexts.total();
+            stats.waiting += contexts.waiters.len();
         }
         let mut active = HashSet::new();
-        self.each_held(|seat| active.extend(wanted(seat.device).then_some(seat.slot)));
-        drop(stock);
+        self.each_held(|entry| active.extend(wanted(entry.device).then_some(entry.slot)));
+        drop(table);
         stats.active = active.len();
-        // A closed pool has no stock, only the leases that are still out.
+        // A closed pool has no table, only the leases that are still out.
         stats.total = stats.total.max(stats.active);
         stats.idle = stats.total - stats.active;
         stats.acquired = self.stripes.iter().map(|stripe| stripe.lock().granted).sum();
@@ -122,8 +122,8 @@ impl Ledger {
             "{}: total={total}, active={active}, idle={idle}, waiting={waiting}, reclaimed={reclaimed}\n",
             self.label()
         );
-        let stock = self.stock.lock();
-        let waiters = stock.shelves.iter().flat_map(|shelf| shelf.waiters.values());
+        let table = self.table.lock();
+        let waiters = table.per_device.iter().flat_map(|contexts| contexts.waiters.values());
         let waiters: Vec<Holding> = waiters
             .map(|Waiter { request, since, .. }| Holding {
                 owner: request.owner,
@@ -135,7 +135,7 @@ impl Ledger {
                 age: since.elapsed(),
             })
             .collect();
-        drop(stock);
+        drop(table);
         let names = self.pools.gate.embedder().names();
         for (role, mut lines) in [("holder", self.holdings(true)), ("waiter", waiters)] {
             lines.sort_by_key(|line| std::cmp::Reverse(line.age));

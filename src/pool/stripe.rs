@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Request;
-use crate::memory::Queue;
+use crate::memory::DeviceContext;
 
 pub(super) const STRIPES: usize = 256;
 
@@ -37,16 +37,16 @@ pub(super) fn stripe_of(owner: u64) -> usize {
 
 #[derive(Default)]
 pub(super) struct Stripe {
-    pub seats: SmallVec<[Seat; 1]>,
+    pub entries: SmallVec<[PoolEntry; 1]>,
     /// The holds ever granted here.
     pub granted: u64,
 }
 
-/// A context and its owner's holds. Each context has one seat; in a basic pool it can have guests too.
-pub(super) struct Seat {
+/// A context and its owner's holds. Each context has one entry; in a basic pool it can have guests too.
+pub(super) struct PoolEntry {
     pub slot: usize,
     pub device: usize,
-    pub queue: Arc<Queue>,
+    pub context: Arc<DeviceContext>,
     pub guest: bool,
     pub owner: u64,
     pub name: Option<Arc<str>>,
@@ -64,9 +64,18 @@ pub(super) struct Hold {
     pub since: u64,
 }
 
-impl Seat {
-    pub fn new(slot: usize, device: usize, queue: Arc<Queue>, guest: bool, now: u64) -> Seat {
-        Seat { slot, device, queue, guest, owner: 0, name: None, holds: SmallVec::new(), idle_since: now }
+impl PoolEntry {
+    pub fn new(slot: usize, device: usize, context: Arc<DeviceContext>, guest: bool, now: u64) -> PoolEntry {
+        PoolEntry {
+            slot,
+            device,
+            context,
+            guest,
+            owner: 0,
+            name: None,
+            holds: SmallVec::new(),
+            idle_since: now,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -75,38 +84,40 @@ impl Seat {
 }
 
 impl Stripe {
-    /// The seat that the owner holds on the device.
+    /// The entry that the owner holds on the device.
     #[inline]
     pub fn held_by(&self, owner: u64, device: usize) -> Option<usize> {
-        self.seats.iter().position(|seat| seat.owner == owner && seat.device == device && !seat.is_idle())
+        self.entries
+            .iter()
+            .position(|entry| entry.owner == owner && entry.device == device && !entry.is_idle())
     }
 
     #[inline]
     pub fn idle_on(&self, device: usize) -> Option<usize> {
-        self.seats.iter().position(|seat| seat.device == device && seat.is_idle())
+        self.entries.iter().position(|entry| entry.device == device && entry.is_idle())
     }
 
-    /// Adds a hold to a seat that is idle or the requester's own. An owner has one binding at most.
+    /// Adds a hold to an entry that is idle or the requester's own. An owner has one binding at most.
     #[inline]
-    pub fn grant(&mut self, seat: usize, request: &Request, now: u64) -> Token {
-        let seat = &mut self.seats[seat];
-        if let Some(binding) = seat.holds.iter().find(|hold| hold.bound && request.bound) {
+    pub fn grant(&mut self, entry: usize, request: &Request, now: u64) -> Token {
+        let entry = &mut self.entries[entry];
+        if let Some(binding) = entry.holds.iter().find(|hold| hold.bound && request.bound) {
             return binding.token;
         }
         let token =
-            Token::new(stripe_of(request.owner), seat.is_idle() && !seat.guest, seat.slot, self.granted);
+            Token::new(stripe_of(request.owner), entry.is_idle() && !entry.guest, entry.slot, self.granted);
         self.granted += 1;
-        seat.owner = request.owner;
-        seat.name.clone_from(&request.name);
+        entry.owner = request.owner;
+        entry.name.clone_from(&request.name);
         let (bound, scope, reserved) = (request.bound, request.scope.clone(), request.reserve);
-        seat.holds.push(Hold { token, bound, callers: [request.acquirer, 0], scope, reserved, since: now });
+        entry.holds.push(Hold { token, bound, callers: [request.acquirer, 0], scope, reserved, since: now });
         token
     }
 
-    /// The seat and hold that a token names, unless it has been released.
+    /// The entry and hold that a token names, unless it has been released.
     #[inline]
     pub fn find(&self, token: Token) -> Option<(usize, usize)> {
-        let mut seats = self.seats.iter().enumerate().filter(|(_, seat)| seat.slot == token.slot());
-        seats.find_map(|(at, seat)| Some((at, seat.holds.iter().rposition(|hold| hold.token == token)?)))
+        let mut entries = self.entries.iter().enumerate().filter(|(_, entry)| entry.slot == token.slot());
+        entries.find_map(|(at, entry)| Some((at, entry.holds.iter().rposition(|hold| hold.token == token)?)))
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::Ledger;
-use super::stock::{Stock, Waiter};
-use super::stripe::Seat;
-use crate::gate::{Holding, Tenant};
+use super::PoolInner;
+use super::stripe::PoolEntry;
+use super::table::{PoolTable, Waiter};
+use crate::gate::{Holding, LeaseSource};
 
 /// A wait this long, or half its timeout, behind a lease as old, may be a wait for a leaked lease.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -32,7 +32,7 @@ impl Backoff {
     }
 }
 
-impl Ledger {
+impl PoolInner {
     pub(super) fn tick(&self) {
         for device in 0..self.waiting.len() {
             if self.waiting[device].load(SeqCst) > 0 {
@@ -56,9 +56,9 @@ impl Ledger {
         let is_long = |waiter: &Waiter, age: Duration| {
             waiter.since.elapsed().min(age) >= LONG_WAIT.min(waiter.timeout / 2)
         };
-        let mut stock = self.stock.lock();
-        let Stock { shelves, collections, .. } = &mut *stock;
-        let waiters = &mut shelves[device].waiters;
+        let mut table = self.table.lock();
+        let PoolTable { per_device, collections, .. } = &mut *table;
+        let waiters = &mut per_device[device].waiters;
         let for_lease = oldest.is_some_and(|age| {
             waiters.values().any(|waiter| !waiter.asked_for_collection && is_long(waiter, age))
         }) && collections.take_turn();
@@ -68,48 +68,50 @@ impl Ledger {
         let reserver = waiters.values().find(|waiter| waiter.request.reserve > 0);
         let reserver = reserver.filter(|waiter| is_long(waiter, Duration::MAX));
         if for_lease || reserver.is_some_and(|waiter| budget.wants_collection(waiter.request.reserve)) {
-            drop(stock);
+            drop(table);
             gate.embedder().collect();
         }
     }
 
     /// Says that a collection found a leaked lease, so any long wait may ask for another at once.
     pub fn found_leak(&self) {
-        let mut stock = self.stock.lock();
-        stock.collections = Backoff::default();
-        let waiters = stock.shelves.iter_mut().flat_map(|shelf| shelf.waiters.values_mut());
+        let mut table = self.table.lock();
+        table.collections = Backoff::default();
+        let waiters = table.per_device.iter_mut().flat_map(|contexts| contexts.waiters.values_mut());
         waiters.for_each(|waiter| waiter.asked_for_collection = false);
     }
 
     /// Frees the streams and scratch of contexts idle for this long, and drops those beyond the pool's size.
     pub fn trim(&self, idle_for: Duration) {
-        let stale = |seat: &Seat| seat.is_idle() && self.pools.age(seat.idle_since) >= idle_for;
-        let mut stock = self.stock.lock();
-        for (device, shelf) in stock.shelves.iter_mut().enumerate() {
-            let mut trimmed: Vec<Seat> = shelf.spares.extract_if(.., |seat| stale(seat)).collect();
-            for stripe in shelf.stripes() {
+        let stale = |entry: &PoolEntry| entry.is_idle() && self.pools.age(entry.idle_since) >= idle_for;
+        let mut table = self.table.lock();
+        for (device, contexts) in table.per_device.iter_mut().enumerate() {
+            let mut trimmed: Vec<PoolEntry> = contexts.spares.extract_if(.., |entry| stale(entry)).collect();
+            for stripe in contexts.stripes() {
                 let mut stripe = self.stripes[stripe].lock();
-                while let Some(at) =
-                    stripe.seats.iter().position(|seat| seat.device == device && !seat.guest && stale(seat))
+                while let Some(at) = stripe
+                    .entries
+                    .iter()
+                    .position(|entry| entry.device == device && !entry.guest && stale(entry))
                 {
-                    trimmed.push(stripe.seats.swap_remove(at));
+                    trimmed.push(stripe.entries.swap_remove(at));
                 }
             }
-            let mut excess = shelf.total().saturating_sub(self.options.size);
-            for mut seat in trimmed {
-                let place = &mut shelf.places[seat.slot % self.options.max_size];
-                // The seat and its place have a reference each. Another is a guest's, or a call's.
-                let unused = std::sync::Arc::strong_count(&seat.queue) == 2;
+            let mut excess = contexts.total().saturating_sub(self.options.size);
+            for mut entry in trimmed {
+                let place = &mut contexts.places[entry.slot % self.options.max_size];
+                // The entry and its place have a reference each. Another is a guest's, or a call's.
+                let unused = std::sync::Arc::strong_count(&entry.context) == 2;
                 if unused && excess > 0 {
                     (*place, excess) = (None, excess - 1);
                     continue;
                 }
                 if unused {
-                    seat.queue.trim();
+                    entry.context.trim();
                 }
-                *place = Some((seat.queue.clone(), None));
-                seat.idle_since = self.pools.now();
-                shelf.spares.push(seat);
+                *place = Some((entry.context.clone(), None));
+                entry.idle_since = self.pools.now();
+                contexts.spares.push(entry);
             }
         }
     }
@@ -120,23 +122,23 @@ impl Ledger {
             return;
         }
         self.gate_changed();
-        let mut stock = self.stock.lock();
+        let mut table = self.table.lock();
         let mut gone = Vec::new();
         for stripe in &self.stripes {
             let mut stripe = stripe.lock();
-            for mut seat in std::mem::take(&mut stripe.seats) {
-                seat.holds.retain(|hold| !hold.bound);
-                if seat.is_idle() { gone.push(seat) } else { stripe.seats.push(seat) }
+            for mut entry in std::mem::take(&mut stripe.entries) {
+                entry.holds.retain(|hold| !hold.bound);
+                if entry.is_idle() { gone.push(entry) } else { stripe.entries.push(entry) }
             }
         }
-        for shelf in &mut stock.shelves {
-            shelf.places.clear();
-            gone.append(&mut shelf.spares);
+        for contexts in &mut table.per_device {
+            contexts.places.clear();
+            gone.append(&mut contexts.spares);
         }
     }
 }
 
-impl Tenant for Ledger {
+impl LeaseSource for PoolInner {
     fn open_leases(&self, into: &mut Vec<Holding>) {
         into.extend(self.holdings(false));
     }

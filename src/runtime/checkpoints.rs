@@ -175,7 +175,7 @@ impl Runtime {
 
     /// Totals of the checkpoints so far. Never waits.
     pub fn checkpoint_stats(&self) -> CheckpointStats {
-        self.core().engine.tally.get()
+        self.core().engine.counters.get()
     }
 
     /// How far the runtime is suspended, if it is. Never waits.

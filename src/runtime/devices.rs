@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::values::{self, Parsed};
 use super::{Core, Runtime, Scope};
-use crate::coordinator::{Coordinator, Hire, Task};
+use crate::coordinator::{Coordinator, SpawnWorker, Task};
 use crate::error::Result;
 use crate::memory::PeerAccess;
 use crate::pool::Pool;
@@ -41,12 +41,16 @@ impl Runtime {
 
 impl Core {
     /// The coordinator, made from these parts if there is none yet.
-    pub fn coordinator(&self, pool: impl FnOnce() -> Result<Arc<Pool>>, hire: Hire) -> Result<Coordinator> {
+    pub fn coordinator(
+        &self,
+        pool: impl FnOnce() -> Result<Arc<Pool>>,
+        spawn_worker: SpawnWorker,
+    ) -> Result<Coordinator> {
         self.gate.check_not_closed()?;
         let mut slot = self.coordinator.lock();
         match &*slot {
             Some(coordinator) => Ok(coordinator.clone()),
-            None => Ok(slot.insert(Coordinator::new(self.memory.clone(), pool()?, hire)).clone()),
+            None => Ok(slot.insert(Coordinator::new(self.memory.clone(), pool()?, spawn_worker)).clone()),
         }
     }
 

@@ -151,7 +151,7 @@ impl Runtime {
     /// many bytes of device memory that was.
     pub fn trim(&self) -> Result<u64> {
         self.core().gate.check_not_closed()?;
-        self.core().pools.open().iter().for_each(|ledger| ledger.trim(std::time::Duration::ZERO));
+        self.core().pools.open().iter().for_each(|inner| inner.trim(std::time::Duration::ZERO));
         self.devices().iter().filter(|device| device.heap().is_open()).map(Device::trim).sum()
     }
 

@@ -10,7 +10,7 @@ use dashmap::DashMap;
 use super::Core;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
-use crate::memory::{Buffer, Fill, Names};
+use crate::memory::{Buffer, Init, Names};
 use crate::pool::AcquireOptions;
 
 /// The named buffers of one model, tenant or partition. `gpu.scope("a")?.buffer("w")` is `gpu.buffer("a/w")`.
@@ -78,7 +78,7 @@ impl Scope {
 
     /// A new named buffer of zeros, which belongs to this scope until either is closed.
     pub fn allocate(&self, name: &str, device: usize, dtype: DType, shape: &[u64]) -> Result<Buffer> {
-        self.named(name, device, dtype, shape, Fill::Zeros, false)
+        self.named(name, device, dtype, shape, Init::Zeros, false)
     }
 
     /// A new named buffer that holds whatever its memory held before.
@@ -89,13 +89,13 @@ impl Scope {
         dtype: DType,
         shape: &[u64],
     ) -> Result<Buffer> {
-        self.named(name, device, dtype, shape, Fill::Anything, false)
+        self.named(name, device, dtype, shape, Init::Anything, false)
     }
 
     /// The buffer of this name, made of zeros if there is none. Racing callers get the same one. It is an
     /// error if it exists with another device, type or shape.
     pub fn get_or_allocate(&self, name: &str, device: usize, dtype: DType, shape: &[u64]) -> Result<Buffer> {
-        self.named(name, device, dtype, shape, Fill::Zeros, true)
+        self.named(name, device, dtype, shape, Init::Zeros, true)
     }
 
     pub(crate) fn named(
@@ -104,11 +104,11 @@ impl Scope {
         device: usize,
         dtype: DType,
         shape: &[u64],
-        fill: Fill,
+        init: Init,
         or_get: bool,
     ) -> Result<Buffer> {
         let buffer =
-            self.core.memory.device(device)?.named(&self.full_name(name)?, dtype, shape, fill, or_get)?;
+            self.core.memory.device(device)?.named(&self.full_name(name)?, dtype, shape, init, or_get)?;
         // A close that came meanwhile may have missed it.
         self.check_open().inspect_err(|_| self.core.memory.shared.names.discard(&buffer))?;
         Ok(buffer)

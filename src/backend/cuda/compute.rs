@@ -13,8 +13,8 @@ use super::api::{self, CUstream, sys};
 use super::bound::Bound;
 use super::cublas::Cublas;
 use super::cusolver::Cusolver;
+use super::handles::HandlePool;
 use super::lt::Lt;
-use super::shelf::Shelf;
 use super::{Cuda, builtin, module, nvrtc};
 use crate::backend::*;
 use crate::dtype::DType;
@@ -31,8 +31,8 @@ const WORKSPACE_LIMIT: u64 = 8 << 20;
 pub(super) struct Libraries {
     units: u32,
     lt: RwLock<Option<Lt>>,
-    cublas: Shelf<Cublas>,
-    cusolver: Shelf<Cusolver>,
+    cublas: HandlePool<Cublas>,
+    cusolver: HandlePool<Cusolver>,
     modules: Mutex<Vec<u64>>,
 }
 
@@ -40,7 +40,7 @@ impl Libraries {
     /// `units` is the size of the device if it is a partition, else 0.
     pub fn new(units: u32) -> Self {
         let (lt, modules) = Default::default();
-        Self { units, lt, cublas: Shelf::new(units), cusolver: Shelf::new(units), modules }
+        Self { units, lt, cublas: HandlePool::new(units), cusolver: HandlePool::new(units), modules }
     }
 
     fn lt(&self, cu: &Bound) -> Result<MappedRwLockReadGuard<'_, Lt>> {

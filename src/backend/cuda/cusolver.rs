@@ -10,8 +10,8 @@ use self::sys::{
 };
 use super::api::CUstream;
 use super::bound::Bound;
+use super::handles::Handle;
 use super::library::{self, Status, functions};
-use super::shelf::Handle;
 use crate::backend::{Method, Routine, Span};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};

@@ -9,6 +9,7 @@ mod compute;
 mod cublas;
 mod cusolver;
 mod exit;
+mod handles;
 mod library;
 mod lt;
 mod memory;
@@ -16,7 +17,6 @@ mod module;
 mod nvrtc;
 mod partition;
 mod process;
-mod shelf;
 mod usage;
 mod versions;
 

@@ -14,7 +14,7 @@ type Resources = Vec<sys::CUdevResource>;
 
 /// One way to ask the driver, which cuts equal groups and leaves a remainder.
 #[derive(Debug, PartialEq)]
-struct Cut {
+struct Split {
     group_size: u32,
     groups: u32,
     /// The partition that is the remainder, if any.
@@ -26,11 +26,11 @@ fn gcd(a: u32, b: u32) -> u32 {
 }
 
 /// The cuts that would give these shares of `total`, best first.
-fn cuts(shares: &[u32], total: u32) -> Vec<Cut> {
+fn cuts(shares: &[u32], total: u32) -> Vec<Split> {
     let cut = |remainder: Option<usize>| {
         let grouped = || (0..shares.len()).filter(|&at| Some(at) != remainder).map(|at| shares[at]);
         let group_size = grouped().fold(0, gcd);
-        Cut { group_size, groups: grouped().sum::<u32>() / group_size.max(1), remainder }
+        Split { group_size, groups: grouped().sum::<u32>() / group_size.max(1), remainder }
     };
     if shares.iter().sum::<u32>() == total {
         (0..shares.len()).rev().map(|at| cut(Some(at))).collect()
@@ -128,13 +128,13 @@ mod tests {
 
     #[test]
     fn any_partition_of_a_full_split_can_be_the_remainder() {
-        let last = Cut { group_size: 32, groups: 1, remainder: Some(1) };
-        let first = Cut { group_size: 100, groups: 1, remainder: Some(0) };
+        let last = Split { group_size: 32, groups: 1, remainder: Some(1) };
+        let first = Split { group_size: 100, groups: 1, remainder: Some(0) };
         assert_eq!(cuts(&[32, 100], 132), [last, first]);
     }
 
     #[test]
     fn a_partial_split_is_made_of_equal_groups() {
-        assert_eq!(cuts(&[16, 48], 132), [Cut { group_size: 16, groups: 4, remainder: None }]);
+        assert_eq!(cuts(&[16, 48], 132), [Split { group_size: 16, groups: 4, remainder: None }]);
     }
 }

@@ -20,7 +20,7 @@ use super::distribution::Room;
 use crate::dtype::{DType, Element};
 use crate::error::{Bytes, Error, ErrorKind, Result, ensure, err};
 use crate::gate::{Caller, would_block};
-use crate::memory::{Buffer, Device, Fill, PinnedBuffer, SliceSink, Stream, Use, submit};
+use crate::memory::{Buffer, Device, Init, PinnedBuffer, SliceSink, Stream, Use, submit};
 use crate::pool::{AcquireOptions, Lease, Owner};
 use matrix::Access;
 use pipeline::Pipeline;
@@ -161,7 +161,7 @@ impl Coordinator {
         // Less is tried if the budget was too hopeful.
         loop {
             let tiling = Tiling::new(extent, dtype.size(), resident, budget.max(least));
-            match device.anonymous(DType::U8, &[tiling.bytes()], Fill::Anything) {
+            match device.anonymous(DType::U8, &[tiling.bytes()], Init::Anything) {
                 Err(error)
                     if error.kind() == ErrorKind::OutOfMemory && budget.min(tiling.bytes()) > least =>
                 {

@@ -40,7 +40,7 @@ pub(super) struct Pipeline<'a> {
 }
 
 /// The device's copy of a tile.
-struct Slot {
+struct TileBuffer {
     address: u64,
     /// In elements.
     stride: u64,
@@ -59,7 +59,7 @@ enum Output {
 struct Feeder<'a> {
     pipeline: &'a Pipeline<'a>,
     /// For each matrix, with the one in use first.
-    slots: [Vec<Slot>; 3],
+    slots: [Vec<TileBuffer>; 3],
     outputs: Sender<Output>,
 }
 
@@ -80,13 +80,13 @@ impl<'a> Pipeline<'a> {
         self.share.streams.iter().map(Stream::synchronize).fold(outcome, Result::and)
     }
 
-    fn slots(&self) -> [Vec<Slot>; 3] {
+    fn slots(&self) -> [Vec<TileBuffer>; 3] {
         let (tiling, mut next) = (&self.share.tiling, self.share.workspace.span().address);
         std::array::from_fn(|at| {
             let (bytes, count) = tiling.slots()[at];
             let slot = |_| {
                 next += bytes;
-                Slot {
+                TileBuffer {
                     address: next - bytes,
                     stride: tiling.tile.shapes()[at][1],
                     holds: None,
@@ -136,7 +136,7 @@ impl Feeder<'_> {
     /// Makes a tile the current one of its matrix. Returns whether it has yet to be uploaded.
     fn claim(&mut self, matrix: usize, region: &Region) -> Result<bool> {
         let slots = &mut self.slots[matrix];
-        let holds = |slot: &Slot| slot.holds.as_ref() == Some(region);
+        let holds = |slot: &TileBuffer| slot.holds.as_ref() == Some(region);
         if slots.first().is_none_or(holds) {
             return Ok(false);
         }
@@ -202,7 +202,7 @@ impl Feeder<'_> {
     fn locate(&self, matrix: usize, [rows, columns]: [&Range<u64>; 2]) -> Block {
         let (access, width) = (&self.pipeline.matrices[matrix], self.pipeline.dtype.size());
         let (base, pitch, top, left) = match self.slots[matrix].first() {
-            Some(Slot { address, stride, holds: Some([rows, columns]), .. }) => {
+            Some(TileBuffer { address, stride, holds: Some([rows, columns]), .. }) => {
                 (*address, stride * width, rows.start, columns.start)
             }
             _ => (access.address, access.pitch, 0, 0),

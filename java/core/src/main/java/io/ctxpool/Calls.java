@@ -18,10 +18,10 @@ final class Calls {
     long run(long caller);
   }
 
-  private final Relief relief;
+  private final MemoryPressure pressure;
 
-  Calls(Relief relief) {
-    this.relief = relief;
+  Calls(MemoryPressure pressure) {
+    this.pressure = pressure;
   }
 
   /** Who the native library takes the current thread for, whichever carrier it is on. */
@@ -42,7 +42,7 @@ final class Calls {
     int step = 0;
     while (true) {
       long gate = Events.gateChanges();
-      long progress = Relief.progress();
+      long progress = MemoryPressure.progress();
       try {
         return call.run(caller());
       } catch (Errors.Blocked blocked) {
@@ -50,9 +50,9 @@ final class Calls {
       } catch (OutOfDeviceMemoryException shortage) {
         step =
             shortage.device < 0
-                ? Relief.GIVE_UP
-                : relief.step(shortage.device, shortage.bytes, step, progress);
-        if (step == Relief.GIVE_UP) {
+                ? MemoryPressure.GIVE_UP
+                : pressure.step(shortage.device, shortage.bytes, step, progress);
+        if (step == MemoryPressure.GIVE_UP) {
           throw shortage;
         }
       } finally {

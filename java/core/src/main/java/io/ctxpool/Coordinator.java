@@ -24,14 +24,14 @@ import org.jspecify.annotations.Nullable;
  */
 public final class Coordinator {
   private final GpuRuntime runtime;
-  private final Crew crew;
+  private final TaskRunner runner;
   private final AtomicLong ids = new AtomicLong();
 
   Coordinator(GpuRuntime runtime) {
     int[] sizes = NativeCoordinator.poolSizes();
     PoolOptions.Builder pool = PoolOptions.builder().limited(sizes[0], sizes[1]).growth(sizes[2]);
     this.runtime = runtime;
-    this.crew = new Crew(runtime.pool(pool.name("coordinator").build()));
+    this.runner = new TaskRunner(runtime.pool(pool.name("coordinator").build()));
   }
 
   /** Queues a task of priority 0 for any device. */
@@ -101,23 +101,23 @@ public final class Coordinator {
 
   /** Chooses how tasks that prefer no device are spread, those already queued included. */
   public void setLoadBalancing(LoadBalancing balancing) {
-    NativeCoordinator.setLoadBalancing(crew.handle, balancing.code, balancing.weights);
+    NativeCoordinator.setLoadBalancing(runner.handle, balancing.code, balancing.weights);
   }
 
   /** Chooses how the rows of products are shared out, and forgets the speeds measured so far. */
   public void setDistribution(Distribution distribution) {
-    NativeCoordinator.setDistribution(crew.handle, distribution.code, distribution.ratios);
+    NativeCoordinator.setDistribution(runner.handle, distribution.code, distribution.ratios);
   }
 
   /** Shares out one kind of the application's own work, with measurements of its own. */
   public Splitter splitter(Distribution distribution) {
     return new Splitter(
-        runtime, NativeCoordinator.splitter(crew.handle, distribution.code, distribution.ratios));
+        runtime, NativeCoordinator.splitter(runner.handle, distribution.code, distribution.ratios));
   }
 
   /** The figures of each device, in order. Reading them makes no driver call. */
   public List<DeviceStats> deviceStats() {
-    double[] figures = NativeCoordinator.deviceStats(crew.handle);
+    double[] figures = NativeCoordinator.deviceStats(runner.handle);
     int each = figures.length / runtime.devices().size();
     List<DeviceStats> stats = new ArrayList<>();
     for (Device device : runtime.devices()) {
@@ -162,7 +162,7 @@ public final class Coordinator {
         caller ->
             NativeCoordinator.multiplyPinned(
                 caller,
-                crew.handle,
+                runner.handle,
                 dtype.code(),
                 a.handle,
                 b.handle,
@@ -176,7 +176,7 @@ public final class Coordinator {
   public void distributedMatrixMultiply(DeviceBuffer a, DeviceBuffer b, DeviceBuffer c) {
     runtime.calls.run(
         caller ->
-            NativeCoordinator.multiplyBuffers(caller, crew.handle, a.handle, b.handle, c.handle));
+            NativeCoordinator.multiplyBuffers(caller, runner.handle, a.handle, b.handle, c.handle));
   }
 
   @Override
@@ -185,11 +185,11 @@ public final class Coordinator {
   }
 
   void checkMayAwait(long id) {
-    NativeCoordinator.checkMayAwait(Calls.caller(), crew.handle, id);
+    NativeCoordinator.checkMayAwait(Calls.caller(), runner.handle, id);
   }
 
   void close() {
-    crew.close();
+    runner.close();
   }
 
   private void multiplyArrays(
@@ -197,7 +197,7 @@ public final class Coordinator {
     runtime.calls.run(
         caller ->
             NativeCoordinator.multiplyArrays(
-                caller, crew.handle, dtype.code(), a, b, c, aRows, aCols, bCols));
+                caller, runner.handle, dtype.code(), a, b, c, aRows, aCols, bCols));
   }
 
   /** Checks what a task refers to, and returns the earlier tasks that it follows. */
@@ -221,7 +221,7 @@ public final class Coordinator {
   private <T extends @Nullable Object> TaskFuture<T> start(
       Task<T> task, List<TaskFuture<?>> after) {
     TaskFuture<T> future = new TaskFuture<>(this, ids.incrementAndGet());
-    crew.submit(future, task, after);
+    runner.submit(future, task, after);
     return future;
   }
 }

@@ -45,7 +45,7 @@ final class Events {
             return;
           }
           case 1 -> signalGateChange();
-          case 2 -> Daemons.execute(Relief::collect);
+          case 2 -> Daemons.execute(MemoryPressure::collect);
           case 3 -> wake(fields[1]);
           case 4 -> complete(fields[1], (int) fields[2], text);
           case 6 -> {

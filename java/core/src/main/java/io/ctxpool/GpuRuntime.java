@@ -59,7 +59,7 @@ public final class GpuRuntime extends Scope {
     this.handle = handle;
     this.hooks = hooks;
     this.finals = new FinalCheckpoints(handle);
-    this.calls = new Calls(hooks.relief);
+    this.calls = new Calls(hooks.pressure);
     this.backend = facts[0] != 0 ? Backend.CUDA : Backend.HOST;
     this.leaks = new Leaks(facts[1] != 0);
     this.beans = new Beans(facts[2] != 0);
@@ -410,7 +410,7 @@ public final class GpuRuntime extends Scope {
     /** With {@code faulty}, tests can make the back end fail, in a build that has that feature. */
     GpuRuntime open(boolean faulty) {
       NativeLibrary.load();
-      Hooks hooks = new Hooks(new Relief(listener));
+      Hooks hooks = new Hooks(new MemoryPressure(listener));
       Daemons.serve(hooks);
       GpuRuntime runtime;
       try {

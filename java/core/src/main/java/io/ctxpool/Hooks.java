@@ -9,17 +9,17 @@ import java.util.stream.Stream;
 
 /** What the native library asks of one runtime's Java side, from any thread. */
 final class Hooks {
-  final Relief relief;
+  final MemoryPressure pressure;
   final Set<ContextPool> pools = ConcurrentHashMap.newKeySet();
 
-  Hooks(Relief relief) {
-    this.relief = relief;
+  Hooks(MemoryPressure pressure) {
+    this.pressure = pressure;
   }
 
   /** The next step of the ladder for a native thread, or none. */
   int[] relieve(int device, long bytes, int step) {
-    int next = relief.step(device, bytes, step, Relief.progress());
-    return next == Relief.GIVE_UP ? new int[0] : new int[] {next};
+    int next = pressure.step(device, bytes, step, MemoryPressure.progress());
+    return next == MemoryPressure.GIVE_UP ? new int[0] : new int[] {next};
   }
 
   /** The ids and names, in turn, of those who hold or wait for a context. */

@@ -8,7 +8,7 @@ final class NativeCoordinator {
 
   static native int[] poolSizes();
 
-  static native long create(long runtime, long pool, long hirer);
+  static native long create(long runtime, long pool, long spawner);
 
   static native void forget(long coordinator);
 

@@ -156,7 +156,7 @@ final class Resource extends PhantomReference<Object> implements Daemons.Reclaim
     if (unlist()) {
       kind.lose.accept(handle);
       if (bytes >= 0 && runtime != null) {
-        Relief.reclaimedMemory();
+        MemoryPressure.reclaimedMemory();
         runtime.leaks.buffer(bytes, origin);
       }
     }

@@ -79,7 +79,7 @@ class AffinityTest extends RuntimeFixture {
   }
 
   @Test
-  void eachDeviceHasItsOwnStock() {
+  void eachDeviceHasItsOwnContexts() {
     ContextPool pool = gpu.limitedPool(1, 1);
     AcquireOptions.Builder fresh = AcquireOptions.builder().freshOwner();
     try (Lease first = pool.acquire(fresh.device(0).build());

@@ -108,7 +108,7 @@ class CloseRaceTest extends RuntimeFixture {
       Running<int[]> reader =
           start("reader", () -> ints(pool.acquire(), gpu.device(0).allocate(DType.I32, 100)));
       until("it is in the driver", () -> Faults.calls(gpu.handle, "copy") > 0);
-      Relief.collect();
+      MemoryPressure.collect();
       assertEquals(0, gpu.leakedBuffers() + pool.stats().reclaimed());
       Faults.heal(gpu.handle);
       assertArrayEquals(new int[100], reader.join());

@@ -42,10 +42,10 @@ class PinnedBufferTest extends RuntimeFixture {
     pinned.close();
     assertFails(IllegalStateException.class, pinned::asByteBuffer, "closed");
     until("it is unpinned", () -> Faults.calls(gpu.handle, "unpin") == 1);
-    Relief.collect();
+    MemoryPressure.collect();
     assertEquals(7, view.put(1000, 7).get(1000));
     gpu.close();
-    Relief.collect();
+    MemoryPressure.collect();
     assertEquals(8, view.put(200_000, 8).get(200_000));
   }
 
@@ -53,7 +53,7 @@ class PinnedBufferTest extends RuntimeFixture {
   void aViewKeepsAForgottenBufferAndItsContentUntilItIsDroppedToo() {
     try (Logs quiet = new Logs()) {
       ByteBuffer[] view = {gpu.device(0).allocatePinned(100).asByteBuffer().putInt(0, 42)};
-      Relief.collect();
+      MemoryPressure.collect();
       gpu.trim();
       assertEquals(42, view[0].getInt(0));
       assertEquals(0, Faults.calls(gpu.handle, "unpin"));

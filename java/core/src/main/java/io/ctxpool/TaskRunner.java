@@ -14,23 +14,23 @@ import org.jspecify.annotations.Nullable;
  * Keeps the bodies of a coordinator's unfinished tasks, and runs them on daemon threads. Which task
  * runs, where and when, and how many threads there are, is for the native library to say.
  */
-final class Crew {
+final class TaskRunner {
   /** Only this refers to a task's dependencies, so a chain that has finished falls apart. */
   private record Job<T extends @Nullable Object>(
       TaskFuture<T> future, Task.Body<T> body, List<TaskFuture<?>> after) {}
 
   final long handle;
   private final ContextPool pool;
-  private final long hirer;
+  private final long spawner;
   private final Map<Long, Job<?>> jobs = new ConcurrentHashMap<>();
 
-  Crew(ContextPool pool) {
+  TaskRunner(ContextPool pool) {
     this.pool = pool;
-    this.hirer = Events.addWaiter(() -> Daemons.execute(this::work));
+    this.spawner = Events.addWaiter(() -> Daemons.execute(this::work));
     try {
-      this.handle = NativeCoordinator.create(pool.runtime.handle, pool.handle, hirer);
+      this.handle = NativeCoordinator.create(pool.runtime.handle, pool.handle, spawner);
     } catch (RuntimeException e) {
-      Events.removeWaiter(hirer);
+      Events.removeWaiter(spawner);
       throw e;
     }
   }
@@ -154,7 +154,7 @@ final class Crew {
 
   /** Fails every future that is left, once the native runtime has closed. */
   void close() {
-    Events.removeWaiter(hirer);
+    Events.removeWaiter(spawner);
     NativeCoordinator.forget(handle);
     IllegalStateException closed = new IllegalStateException("the runtime is closed");
     for (Job<?> job : List.copyOf(jobs.values())) {

@@ -8,17 +8,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::engine::{Engine, Ledger, Moment, Overwriter};
+use super::copier::{Route, Target, enqueue};
+use super::engine::{Engine, Overwriter, Quiesced, ScopeState};
+use super::locks::OperationLock;
 use super::options::Control;
 use super::parallel;
-use super::pipeline::{Route, Target, enqueue};
-use super::results::Meter;
-use super::spare::Spare;
+use super::results::ProgressTracker;
 use super::store::fs::File;
 use super::store::io::{Aligned, PIECE};
 use super::store::manifest::ShardRecord;
 use super::store::shard::ShardReader;
-use super::turns::Turn;
+use super::temp::TempMemory;
 use crate::backend::{Span, Transfer};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
@@ -37,13 +37,13 @@ pub(super) struct Wanted<'a> {
 }
 
 /// What one thread reads in one go.
-pub(super) struct Job<'a> {
-    pub input: Input<'a>,
+pub(super) struct ReadJob<'a> {
+    pub input: JobInput<'a>,
     /// Back to back in the input: an index into the wanted buffers, an offset in that buffer, and a length.
     pub parts: Vec<(usize, u64, u64)>,
 }
 
-pub(super) enum Input<'a> {
+pub(super) enum JobInput<'a> {
     Shard {
         generation: &'a Path,
         record: &'a ShardRecord,
@@ -58,7 +58,7 @@ pub(super) enum Input<'a> {
 /// Fills the front of a slice and says how far. 0 is the end.
 type Reader<'a> = Box<dyn FnMut(&mut [u8]) -> Result<usize> + 'a>;
 
-impl Job<'_> {
+impl ReadJob<'_> {
     fn bytes(&self) -> u64 {
         self.parts.iter().map(|part| part.2).sum()
     }
@@ -69,14 +69,14 @@ impl Job<'_> {
         engine: &Engine,
         to: Option<&[Target]>,
         scratch: &mut Aligned,
-        meter: &Meter,
+        tracker: &ProgressTracker,
     ) -> Result<()> {
         let mut read: Reader<'_> = match self.input {
-            Input::Shard { generation, record } => {
+            JobInput::Shard { generation, record } => {
                 let mut reader = ShardReader::open(generation, record, scratch)?;
                 Box::new(move |into| reader.read(into))
             }
-            Input::Plain { path, mut offset } => {
+            JobInput::Plain { path, mut offset } => {
                 let (file, end) = (File::open(path, true)?.0, offset + self.bytes());
                 Box::new(move |into| {
                     let count = (end - offset).min(into.len() as u64) as usize;
@@ -86,9 +86,9 @@ impl Job<'_> {
                 })
             }
         };
-        let mut source = |into: &mut [u8]| read(into).and_then(|count| meter.add(count).map(|()| count));
+        let mut source = |into: &mut [u8]| read(into).and_then(|count| tracker.add(count).map(|()| count));
         match to {
-            Some(targets) => engine.pipeline.fill(targets, &mut source),
+            Some(targets) => engine.copier.fill(targets, &mut source),
             None => {
                 let room = scratch.at_least(PIECE);
                 while source(room)? > 0 {}
@@ -99,9 +99,9 @@ impl Job<'_> {
 }
 
 /// The buffers that are being filled, in the order in which they were wanted.
-pub(super) struct Fill<'a> {
+pub(super) struct Loader<'a> {
     engine: &'a Engine,
-    ledger: &'a Ledger,
+    scope: &'a ScopeState,
     pub buffers: Vec<Buffer>,
     is_live: Vec<bool>,
     under_cut: bool,
@@ -110,9 +110,9 @@ pub(super) struct Fill<'a> {
 /// A wanted buffer's full name, and the buffer of that name if there is one.
 type Found = (Arc<str>, Option<Buffer>);
 
-fn find(engine: &Engine, ledger: &Ledger, wanted: &[Wanted<'_>]) -> Result<Vec<Found>> {
+fn find(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Vec<Found>> {
     let find = |Wanted { name, dtype, shape, .. }: &Wanted<'_>| {
-        let full: Arc<str> = format!("{}{name}", ledger.prefix).into();
+        let full: Arc<str> = format!("{}{name}", scope.prefix).into();
         Names::check(name).and_then(|()| Names::check(&full)).map_err(|why| {
             let start: String = name.chars().take(40).collect();
             err!(Checkpoint, "cannot make a buffer called {start:?}: {why}")
@@ -159,38 +159,38 @@ fn make(
 
 /// Makes the missing buffers, without naming them yet, and leaves `None` for the others.
 ///
-/// This comes before the cut, and gives `turn` up while memory is short, so the application's listener is free
-/// to use the device, or to checkpoint a scope before it closes it. On success the turn is held again.
+/// This comes before the cut, and gives `lock` up while memory is short, so the application's listener is free
+/// to use the device, or to checkpoint a scope before it closes it. On success the lock is held again.
 pub(super) fn make_missing(
     engine: &Engine,
-    ledger: &Ledger,
+    scope: &ScopeState,
     wanted: &[Wanted<'_>],
     control: &Control,
-    turn: &mut Option<Turn>,
+    lock: &mut Option<OperationLock>,
 ) -> Result<Vec<Option<Buffer>>> {
-    let mut found = find(engine, ledger, wanted)?;
+    let mut found = find(engine, scope, wanted)?;
     let existed: Vec<bool> = found.iter().map(|(_, existing)| existing.is_some()).collect();
     make(engine, &mut found, wanted, |heap, create| {
-        heap.with_relief(|| {
-            if turn.is_none() {
-                *turn = Some(engine.turn_awake(ledger, control)?);
+        heap.with_retry(|| {
+            if lock.is_none() {
+                *lock = Some(engine.lock_awake(scope, control)?);
             }
-            create().inspect_err(|_| *turn = None)
+            create().inspect_err(|_| *lock = None)
         })
     })?;
     Ok(found.into_iter().zip(existed).map(|((_, buffer), existed)| buffer.filter(|_| !existed)).collect())
 }
 
-impl<'a> Fill<'a> {
+impl<'a> Loader<'a> {
     /// Finds the buffers that exist, and takes the others from [`make_missing`]. Only under the cut may any exist.
     pub fn prepare(
         engine: &'a Engine,
-        ledger: &'a Ledger,
+        scope: &'a ScopeState,
         wanted: &[Wanted<'_>],
         made: Vec<Option<Buffer>>,
         under_cut: bool,
-    ) -> Result<Fill<'a>> {
-        let mut found = find(engine, ledger, wanted)?;
+    ) -> Result<Loader<'a>> {
+        let mut found = find(engine, scope, wanted)?;
         if let Some(buffer) = found.iter().find_map(|(_, it)| it.as_ref()).filter(|_| !under_cut) {
             return Err(Names::taken(buffer));
         }
@@ -199,33 +199,33 @@ impl<'a> Fill<'a> {
         // Those that were closed meanwhile. It is too late to ask the application for room.
         make(engine, &mut found, wanted, |_, create| create())?;
         let buffers = found.into_iter().filter_map(|(_, it)| it).collect();
-        Ok(Fill { engine, ledger, buffers, is_live, under_cut })
+        Ok(Loader { engine, scope, buffers, is_live, under_cut })
     }
 
     /// Reads everything and changes nothing that anyone can see. Without a cut there are no live buffers.
     pub fn read<'b>(
         &'b self,
-        moment: Option<&mut Moment<'_>>,
-        jobs: &'b [Job<'b>],
+        quiesced: Option<&mut Quiesced<'_>>,
+        jobs: &'b [ReadJob<'b>],
         staging_limit: u64,
         control: &Control,
     ) -> Result<Verified<'b>> {
         let (engine, started) = (self.engine, Instant::now());
-        if let Some(moment) = moment {
-            moment.drain(engine)?;
-            moment.freeze(engine);
+        if let Some(quiesced) = quiesced {
+            quiesced.drain(engine)?;
+            quiesced.freeze(engine);
         }
         self.buffers.iter().try_for_each(Buffer::check_open)?;
         let mut staging = self.stage(jobs, staging_limit)?;
-        let twice: Vec<&Job> =
+        let twice: Vec<&ReadJob> =
             jobs.iter().zip(&staging.targets).filter(|it| it.1.is_none()).map(|it| it.0).collect();
-        let total = jobs.iter().chain(twice.iter().copied()).map(Job::bytes).sum();
-        let meter = Meter::new(control, engine.gate(), total);
+        let total = jobs.iter().chain(twice.iter().copied()).map(ReadJob::bytes).sum();
+        let tracker = ProgressTracker::new(control, engine.gate(), total);
         let first: Vec<_> = jobs.iter().zip(std::mem::take(&mut staging.targets)).collect();
-        engine.pipeline.finishing(|| {
-            parallel::map(&first, |scratch, (job, to)| job.run(engine, to.as_deref(), scratch, &meter))
+        engine.copier.finishing(|| {
+            parallel::map(&first, |scratch, (job, to)| job.run(engine, to.as_deref(), scratch, &tracker))
         })?;
-        Ok(Verified { fill: self, staging, twice, meter, started })
+        Ok(Verified { loader: self, staging, twice, tracker, started })
     }
 
     fn target(&self, &(index, offset, bytes): &(usize, u64, u64)) -> Target {
@@ -234,9 +234,9 @@ impl<'a> Fill<'a> {
     }
 
     /// Borrows memory for as many whole jobs as there is room for.
-    fn stage(&self, jobs: &[Job<'_>], limit: u64) -> Result<Staging> {
+    fn stage(&self, jobs: &[ReadJob<'_>], limit: u64) -> Result<StagedWrites> {
         let devices = &self.engine.memory.devices;
-        let needs = |job: &Job<'_>| {
+        let needs = |job: &ReadJob<'_>| {
             let mut needs = vec![0u64; devices.len()];
             for part in job.parts.iter().filter(|part| self.is_live[part.0]) {
                 needs[self.buffers[part.0].device()] += part.2;
@@ -245,27 +245,27 @@ impl<'a> Fill<'a> {
             needs
         };
         let needs: Vec<Vec<u64>> = jobs.iter().map(needs).collect();
-        let (mut staged, mut spares, mut next) = (vec![true; jobs.len()], Vec::new(), vec![0; devices.len()]);
+        let (mut staged, mut temps, mut next) = (vec![true; jobs.len()], Vec::new(), vec![0; devices.len()]);
         for (device, heap) in devices.iter().map(|device| device.heap()).enumerate() {
             if needs.iter().all(|needs| needs[device] == 0) {
                 continue;
             }
-            let (room, mut bytes) = (Spare::room(heap, limit)?, 0);
+            let (room, mut bytes) = (TempMemory::room(heap, limit)?, 0);
             for (staged, needs) in staged.iter_mut().zip(&needs) {
                 *staged &= bytes + needs[device] <= room;
                 bytes += if *staged { needs[device] } else { 0 };
             }
-            match (bytes > 0).then(|| Spare::borrow(heap, bytes)).transpose()?.flatten() {
-                Some(spare) => {
-                    next[device] = spare.address();
-                    spares.push(spare);
+            match (bytes > 0).then(|| TempMemory::borrow(heap, bytes)).transpose()?.flatten() {
+                Some(temp) => {
+                    next[device] = temp.address();
+                    temps.push(temp);
                 }
                 None => staged.iter_mut().zip(&needs).for_each(|(staged, it)| *staged &= it[device] == 0),
             }
         }
 
         let mut copies = vec![Vec::new(); devices.len()];
-        let mut place = |job: &Job<'_>| {
+        let mut place = |job: &ReadJob<'_>| {
             next.iter_mut().for_each(|address| *address = address.next_multiple_of(256));
             let divert = |part| {
                 let mut target = self.target(part);
@@ -279,24 +279,24 @@ impl<'a> Fill<'a> {
             job.parts.iter().map(divert).collect()
         };
         let targets = jobs.iter().zip(staged).map(|(job, staged)| staged.then(|| place(job))).collect();
-        Ok(Staging { targets, copies, _spares: spares })
+        Ok(StagedWrites { targets, copies, _temps: temps })
     }
 }
 
-struct Staging {
+struct StagedWrites {
     /// Where each job is read to at first. `None` for one that has to be read twice.
     targets: Vec<Option<Vec<Target>>>,
     /// For each device, from the spare memory to the live buffers.
     copies: Vec<Vec<Transfer>>,
-    _spares: Vec<Spare>,
+    _temps: Vec<TempMemory>,
 }
 
 /// Every file has been read, and found whole.
 pub(super) struct Verified<'a> {
-    fill: &'a Fill<'a>,
-    staging: Staging,
-    twice: Vec<&'a Job<'a>>,
-    meter: Meter,
+    loader: &'a Loader<'a>,
+    staging: StagedWrites,
+    twice: Vec<&'a ReadJob<'a>>,
+    tracker: ProgressTracker,
     started: Instant,
 }
 
@@ -304,29 +304,29 @@ impl Verified<'_> {
     /// Overwrites the live buffers and names the new ones, and returns the time since reading began. Under
     /// the cut, the scope counts as torn until the caller says otherwise.
     pub fn apply(self, by: Overwriter) -> Result<Duration> {
-        let Fill { engine, ledger, buffers, is_live, under_cut } = self.fill;
-        ledger.check_open()?;
+        let Loader { engine, scope, buffers, is_live, under_cut } = self.loader;
+        scope.check_open()?;
         if *under_cut {
-            engine.torn.lock().push((ledger.prefix.clone(), by));
+            engine.torn.lock().push((scope.prefix.clone(), by));
         }
-        engine.pipeline.finishing(|| {
+        engine.copier.finishing(|| {
             for (device, copies) in self.staging.copies.iter().enumerate().filter(|it| !it.1.is_empty()) {
-                enqueue(&*engine.pipeline.stream(device)?, copies.iter().copied(), Route::WithinDevice)?;
+                enqueue(&*engine.copier.stream(device)?, copies.iter().copied(), Route::WithinDevice)?;
             }
             parallel::map(&self.twice, |scratch, job| {
-                let targets: Vec<Target> = job.parts.iter().map(|part| self.fill.target(part)).collect();
-                job.run(engine, Some(&targets), scratch, &self.meter)
+                let targets: Vec<Target> = job.parts.iter().map(|part| self.loader.target(part)).collect();
+                job.run(engine, Some(&targets), scratch, &self.tracker)
             })
         })?;
         let elapsed = self.started.elapsed();
 
         let new: Vec<Buffer> =
             buffers.iter().zip(is_live).filter(|it| !it.1).map(|it| it.0.clone()).collect();
-        let enter = |first: &Buffer| engine.gate().enter(first.device(), Touch::Names(&ledger.prefix));
+        let enter = |first: &Buffer| engine.gate().enter(first.device(), Touch::Names(&scope.prefix));
         let _pass = new.first().filter(|_| !under_cut).map(enter).transpose()?;
         let names = &engine.memory.shared.names;
         names.insert(&new)?;
-        ledger.check_open().inspect_err(|_| new.iter().for_each(|buffer| names.discard(buffer)))?;
+        scope.check_open().inspect_err(|_| new.iter().for_each(|buffer| names.discard(buffer)))?;
         Ok(elapsed)
     }
 }

@@ -6,15 +6,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::stripe::{Seat, stripe_of};
+use super::stripe::{PoolEntry, stripe_of};
 use super::upkeep::Backoff;
-use super::{Ledger, PoolOptions, Pools, Request, Ticket, Token};
+use super::{PoolInner, PoolOptions, Pools, Request, Ticket, Token};
 use crate::error::{Result, err};
 use crate::gate::Admission;
-use crate::memory::Queue;
+use crate::memory::DeviceContext;
 
-pub(super) struct Stock {
-    pub shelves: Vec<Shelf>,
+pub(super) struct PoolTable {
+    pub per_device: Vec<DeviceTable>,
     /// What waiters have been told and have not yet collected.
     answers: HashMap<Ticket, Result<Token>>,
     issued: u64,
@@ -24,10 +24,10 @@ pub(super) struct Stock {
 
 /// One device's contexts and waiters.
 #[derive(Default)]
-pub(super) struct Shelf {
-    /// By place: the context, and the stripe that has its seat unless that is among the spares.
-    pub places: Vec<Option<(Arc<Queue>, Option<usize>)>>,
-    pub spares: Vec<Seat>,
+pub(super) struct DeviceTable {
+    /// By place: the context, and the stripe that has its entry unless that is among the spares.
+    pub places: Vec<Option<(Arc<DeviceContext>, Option<usize>)>>,
+    pub spares: Vec<PoolEntry>,
     pub waiters: BTreeMap<Ticket, Waiter>,
     /// How many of the waiters each owner is.
     owners: HashMap<u64, usize>,
@@ -62,46 +62,51 @@ impl Ticket {
     }
 }
 
-impl Stock {
-    pub fn new(pools: &Pools, options: &PoolOptions) -> Stock {
-        let mut shelves: Vec<Shelf> = pools.devices.iter().map(|_| Shelf::default()).collect();
-        shelves
+impl PoolTable {
+    pub fn new(pools: &Pools, options: &PoolOptions) -> PoolTable {
+        let mut per_device: Vec<DeviceTable> = pools.devices.iter().map(|_| DeviceTable::default()).collect();
+        per_device
             .iter_mut()
             .enumerate()
-            .for_each(|(device, shelf)| shelf.grow(pools, options, device, options.size));
-        Stock { shelves, answers: HashMap::new(), issued: 0, collections: Backoff::default() }
+            .for_each(|(device, contexts)| contexts.grow(pools, options, device, options.size));
+        PoolTable { per_device, answers: HashMap::new(), issued: 0, collections: Backoff::default() }
     }
 }
 
-impl Shelf {
+impl DeviceTable {
     pub fn total(&self) -> usize {
         self.places.iter().flatten().count()
     }
 
     fn grow(&mut self, pools: &Pools, options: &PoolOptions, device: usize, by: usize) {
         self.places.resize_with(options.max_size, || None);
-        for (place, entry) in self.places.iter_mut().enumerate().filter(|(_, entry)| entry.is_none()).take(by)
-        {
-            let queue = Arc::new(Queue::new(pools.devices[device].clone(), options.priority));
-            *entry = Some((queue.clone(), None));
-            self.spares.push(Seat::new(device * options.max_size + place, device, queue, false, pools.now()));
+        for (place, slot) in self.places.iter_mut().enumerate().filter(|(_, slot)| slot.is_none()).take(by) {
+            let context = Arc::new(DeviceContext::new(pools.devices[device].clone(), options.priority));
+            *slot = Some((context.clone(), None));
+            self.spares.push(PoolEntry::new(
+                device * options.max_size + place,
+                device,
+                context,
+                false,
+                pools.now(),
+            ));
         }
     }
 
-    /// The stripes that have this device's seats, guests apart, some more than once.
+    /// The stripes that have this device's entries, guests apart, some more than once.
     pub fn stripes(&self) -> impl Iterator<Item = usize> {
         self.places.iter().flatten().filter_map(|(_, stripe)| *stripe)
     }
 }
 
-impl Ledger {
+impl PoolInner {
     /// Queues a request and serves the queue, so its answer may be ready at once.
     pub(super) fn enqueue(&self, request: Request, timeout: Duration) -> Ticket {
         let (device, owner) = (request.device, request.owner);
-        let mut stock = self.stock.lock();
-        stock.issued += 1;
-        let ticket = Ticket(stock.issued << DEVICE_BITS | device as u64);
-        let shelf = &mut stock.shelves[device];
+        let mut table = self.table.lock();
+        table.issued += 1;
+        let ticket = Ticket(table.issued << DEVICE_BITS | device as u64);
+        let contexts = &mut table.per_device[device];
         let waiter = Waiter {
             request,
             since: Instant::now(),
@@ -110,26 +115,27 @@ impl Ledger {
             expired: false,
             waker: None,
         };
-        shelf.waiters.insert(ticket, waiter);
-        *shelf.owners.entry(owner).or_default() += 1;
-        self.waiting[device].store(shelf.waiters.len(), SeqCst);
+        contexts.waiters.insert(ticket, waiter);
+        *contexts.owners.entry(owner).or_default() += 1;
+        self.waiting[device].store(contexts.waiters.len(), SeqCst);
         // An owner that holds a context must not wait behind those who are waiting for it.
         let holds = self.stripes[stripe_of(owner)].lock().held_by(owner, device).is_some();
-        drop(stock);
+        drop(table);
         self.serve(device, holds);
         ticket
     }
 
     /// Collects a ticket's answer. If there is none yet, `waker` replaces the one that will be woken.
     pub fn poll(&self, ticket: Ticket, waker: Option<&Waker>) -> Option<Result<Token>> {
-        let mut stock = self.stock.lock();
-        match stock.shelves.get_mut(ticket.device()).and_then(|shelf| shelf.waiters.get_mut(&ticket)) {
+        let mut table = self.table.lock();
+        match table.per_device.get_mut(ticket.device()).and_then(|contexts| contexts.waiters.get_mut(&ticket))
+        {
             Some(waiter) if !waiter.expired => {
                 waiter.waker = waker.cloned().or(waiter.waker.take());
                 None
             }
             _ => {
-                drop(stock);
+                drop(table);
                 Some(self.give_up(ticket))
             }
         }
@@ -137,14 +143,14 @@ impl Ledger {
 
     /// Takes a ticket out of the queue: its answer if it has one, or else its waiter.
     pub(super) fn withdraw(&self, ticket: Ticket) -> Result<Result<Token>, Box<Waiter>> {
-        let mut stock = self.stock.lock();
-        if let Some(answer) = stock.answers.remove(&ticket) {
+        let mut table = self.table.lock();
+        if let Some(answer) = table.answers.remove(&ticket) {
             return Ok(answer);
         }
-        let Some(waiter) = self.dequeue(&mut stock, ticket) else {
+        let Some(waiter) = self.dequeue(&mut table, ticket) else {
             return Ok(Err(err!(InvalidState, "this wait for a context has already ended")));
         };
-        drop(stock);
+        drop(table);
         // Those behind it may have been held up only by its reservation.
         if waiter.request.reserve > 0 {
             self.serve(ticket.device(), false);
@@ -152,22 +158,22 @@ impl Ledger {
         Err(Box::new(waiter))
     }
 
-    fn dequeue(&self, stock: &mut Stock, ticket: Ticket) -> Option<Waiter> {
-        let shelf = stock.shelves.get_mut(ticket.device())?;
-        let waiter = shelf.waiters.remove(&ticket)?;
-        self.waiting[ticket.device()].store(shelf.waiters.len(), SeqCst);
+    fn dequeue(&self, table: &mut PoolTable, ticket: Ticket) -> Option<Waiter> {
+        let contexts = table.per_device.get_mut(ticket.device())?;
+        let waiter = contexts.waiters.remove(&ticket)?;
+        self.waiting[ticket.device()].store(contexts.waiters.len(), SeqCst);
         let owner = waiter.request.owner;
-        match shelf.owners.get_mut(&owner) {
+        match contexts.owners.get_mut(&owner) {
             Some(count) if *count > 1 => *count -= 1,
-            _ => drop(shelf.owners.remove(&owner)),
+            _ => drop(contexts.owners.remove(&owner)),
         }
         Some(waiter)
     }
 
     /// Marks the waiters that are past their timeout, and wakes them to collect that.
     pub(super) fn expire(&self, device: usize) {
-        let mut stock = self.stock.lock();
-        let late = stock.shelves[device]
+        let mut table = self.table.lock();
+        let late = table.per_device[device]
             .waiters
             .values_mut()
             .filter(|waiter| waiter.since.elapsed() >= waiter.timeout);
@@ -177,7 +183,7 @@ impl Ledger {
                 waiter.waker.take()
             })
             .collect();
-        drop(stock);
+        drop(table);
         wakers.into_iter().for_each(Waker::wake);
     }
 
@@ -187,20 +193,22 @@ impl Ledger {
         let mut wakers = Vec::new();
         while self.waiting[device].load(SeqCst) > 0 {
             let admission = self.pools.gate.admission();
-            let mut stock = self.stock.lock();
+            let mut table = self.table.lock();
             let mut answers = Vec::new();
             let current = match self.check_usable(device).and(admission) {
-                Ok(admission) => self.deal(&mut stock.shelves[device], &admission, look_behind, &mut answers),
+                Ok(admission) => {
+                    self.deal(&mut table.per_device[device], &admission, look_behind, &mut answers)
+                }
                 Err(error) => {
                     answers.extend(
-                        stock.shelves[device].waiters.keys().map(|&ticket| (ticket, Err(error.clone()))),
+                        table.per_device[device].waiters.keys().map(|&ticket| (ticket, Err(error.clone()))),
                     );
                     true
                 }
             };
             for (ticket, answer) in answers {
-                wakers.extend(self.dequeue(&mut stock, ticket).and_then(|waiter| waiter.waker));
-                stock.answers.insert(ticket, answer);
+                wakers.extend(self.dequeue(&mut table, ticket).and_then(|waiter| waiter.waker));
+                table.answers.insert(ticket, answer);
             }
             if current {
                 break;
@@ -212,12 +220,12 @@ impl Ledger {
     /// Returns false if the gate changed meanwhile.
     fn deal(
         &self,
-        shelf: &mut Shelf,
+        contexts: &mut DeviceTable,
         admission: &Admission,
         mut look_behind: bool,
         answers: &mut Vec<(Ticket, Result<Token>)>,
     ) -> bool {
-        let waiters = std::mem::take(&mut shelf.waiters);
+        let waiters = std::mem::take(&mut contexts.waiters);
         let (mut no_context, mut no_bytes, mut current) = (false, false, true);
         for (&ticket, Waiter { request, expired, .. }) in &waiters {
             let stalled = no_context || (no_bytes && !self.options.shares);
@@ -230,9 +238,9 @@ impl Ledger {
             {
                 continue;
             }
-            match self.seat(shelf, request, admission, !stalled && (!no_bytes || request.reserve == 0)) {
+            match self.grant(contexts, request, admission, !stalled && (!no_bytes || request.reserve == 0)) {
                 Ok(token) => {
-                    look_behind |= shelf.owners[&request.owner] > 1;
+                    look_behind |= contexts.owners[&request.owner] > 1;
                     answers.push((ticket, Ok(token)));
                 }
                 Err(Refusal::NoContext) => no_context |= !self.options.shares,
@@ -243,14 +251,14 @@ impl Ledger {
                 }
             }
         }
-        shelf.waiters = waiters;
+        contexts.waiters = waiters;
         current
     }
 
     /// Grants a request on its owner's context, or with `its_turn` on any that can be had.
-    fn seat(
+    fn grant(
         &self,
-        shelf: &mut Shelf,
+        contexts: &mut DeviceTable,
         request: &Request,
         admission: &Admission,
         its_turn: bool,
@@ -263,45 +271,46 @@ impl Ledger {
                 return Err(Refusal::Stale);
             }
             let own = stripe.held_by(request.owner, device);
-            if let Some(seat) = own.or_else(|| stripe.idle_on(device).filter(|_| its_turn)) {
+            if let Some(entry) = own.or_else(|| stripe.idle_on(device).filter(|_| its_turn)) {
                 if budget.try_take(request.reserve) {
-                    return Ok(stripe.grant(seat, request, self.pools.now()));
+                    return Ok(stripe.grant(entry, request, self.pools.now()));
                 }
-                stripe.seats.retain(|seat| !(seat.guest && seat.is_idle()));
+                stripe.entries.retain(|entry| !(entry.guest && entry.is_idle()));
                 return Err(Refusal::NoBytes);
             }
             drop(stripe);
-            // While anyone waits, the quick path takes no idle seat, so this one will still be there.
-            let seat = its_turn.then(|| self.vacancy(shelf, device)).flatten().ok_or(Refusal::NoContext)?;
+            // While anyone waits, the quick path takes no idle entry, so this one will still be there.
+            let entry =
+                its_turn.then(|| self.vacancy(contexts, device)).flatten().ok_or(Refusal::NoContext)?;
             if let (false, Some((_, stripe))) =
-                (seat.guest, &mut shelf.places[seat.slot % self.options.max_size])
+                (entry.guest, &mut contexts.places[entry.slot % self.options.max_size])
             {
                 *stripe = Some(home);
             }
-            self.stripes[home].lock().seats.push(seat);
+            self.stripes[home].lock().entries.push(entry);
         }
     }
 
-    /// An idle seat: a spare, one from another stripe, a new one, or in a basic pool a guest's.
-    fn vacancy(&self, shelf: &mut Shelf, device: usize) -> Option<Seat> {
-        if let Some(seat) = shelf.spares.pop() {
-            return Some(seat);
+    /// An idle entry: a spare, one from another stripe, a new one, or in a basic pool a guest's.
+    fn vacancy(&self, contexts: &mut DeviceTable, device: usize) -> Option<PoolEntry> {
+        if let Some(entry) = contexts.spares.pop() {
+            return Some(entry);
         }
-        let count = shelf.places.len();
-        for place in (0..count).map(|step| (shelf.cursor + step) % count) {
-            if let Some((_, Some(stripe))) = shelf.places[place] {
+        let count = contexts.places.len();
+        for place in (0..count).map(|step| (contexts.cursor + step) % count) {
+            if let Some((_, Some(stripe))) = contexts.places[place] {
                 let mut stripe = self.stripes[stripe].lock();
                 if let Some(at) = stripe.idle_on(device) {
-                    shelf.cursor = place + 1;
-                    return Some(stripe.seats.swap_remove(at));
+                    contexts.cursor = place + 1;
+                    return Some(stripe.entries.swap_remove(at));
                 }
             }
         }
-        shelf.grow(&self.pools, &self.options, device, self.options.growth);
-        shelf.spares.pop().or_else(|| {
+        contexts.grow(&self.pools, &self.options, device, self.options.growth);
+        contexts.spares.pop().or_else(|| {
             let place = self.options.shares.then(|| rand::random_range(0..count))?;
-            let (queue, _) = shelf.places[place].as_ref()?;
-            Some(Seat::new(device * count + place, device, queue.clone(), true, self.pools.now()))
+            let (context, _) = contexts.places[place].as_ref()?;
+            Some(PoolEntry::new(device * count + place, device, context.clone(), true, self.pools.now()))
         })
     }
 }

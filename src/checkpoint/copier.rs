@@ -38,16 +38,16 @@ pub(super) enum Route {
 
 /// The streams on which checkpoints copy. They are ordered with nothing else: their users hold the cut, or
 /// touch memory that nobody else knows of.
-pub(super) struct Pipeline {
+pub(super) struct Copier {
     memory: Arc<Memory>,
     streams: Vec<Mutex<Vec<Arc<Stream>>>>,
     next: AtomicUsize,
 }
 
-impl Pipeline {
-    pub fn new(memory: Arc<Memory>) -> Pipeline {
+impl Copier {
+    pub fn new(memory: Arc<Memory>) -> Copier {
         let streams = memory.devices.iter().map(|_| Mutex::default()).collect();
-        Pipeline { memory, streams, next: AtomicUsize::new(0) }
+        Copier { memory, streams, next: AtomicUsize::new(0) }
     }
 
     pub fn stream(&self, device: usize) -> Result<Arc<Stream>> {

@@ -12,7 +12,7 @@ import org.jspecify.annotations.Nullable;
  * The JVM's rungs of the ladder for when memory runs out: one garbage collection shared by all who
  * wait, for as long as collections find something, and then the application's callback.
  */
-final class Relief {
+final class MemoryPressure {
   static final int GIVE_UP = -1;
 
   /** Other threads can keep making garbage while a request that will never fit keeps trying. */
@@ -28,7 +28,7 @@ final class Relief {
   private final @Nullable MemoryPressureListener listener;
   private final ThreadLocal<Boolean> inListener = new ThreadLocal<>();
 
-  Relief(@Nullable MemoryPressureListener listener) {
+  MemoryPressure(@Nullable MemoryPressureListener listener) {
     this.listener = listener;
   }
 

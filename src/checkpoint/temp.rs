@@ -16,15 +16,15 @@ const PIECE_BYTES: u64 = 1 << 30;
 const HEADROOM_DIVISOR: u64 = 16;
 
 /// Device memory outside the arenas. An allocation that runs short waits for it to be dropped, which must be
-/// under a turn and after its copies have finished.
-pub(super) struct Spare {
+/// under a scope's lock and after its copies have finished.
+pub(super) struct TempMemory {
     heap: Arc<Heap>,
     range: Span,
     mapped: Vec<Span>,
     _loan: Loan,
 }
 
-impl Spare {
+impl TempMemory {
     /// How much an open device could lend now.
     pub fn room(heap: &Heap, limit: u64) -> Result<u64> {
         if limit == 0 {
@@ -41,18 +41,18 @@ impl Spare {
     }
 
     /// `None` if somebody else got the memory first.
-    pub fn borrow(heap: &Arc<Heap>, bytes: u64) -> Result<Option<Spare>> {
+    pub fn borrow(heap: &Arc<Heap>, bytes: u64) -> Result<Option<TempMemory>> {
         let attempt = || {
             let (driver, bytes) = (heap.driver(), bytes.max(1).next_multiple_of(GRANULE));
             let loan = heap.lend(bytes);
             let range = Span { address: driver.reserve(heap.index, 0, bytes)?, bytes };
-            let mut spare = Spare { heap: heap.clone(), range, mapped: Vec::new(), _loan: loan };
+            let mut temp = TempMemory { heap: heap.clone(), range, mapped: Vec::new(), _loan: loan };
             for address in (range.address..range.end()).step_by(PIECE_BYTES as usize) {
                 let piece = Span { address, bytes: PIECE_BYTES.min(range.end() - address) };
                 driver.map(heap.index, piece)?;
-                spare.mapped.push(piece);
+                temp.mapped.push(piece);
             }
-            Ok(spare)
+            Ok(temp)
         };
         unless_short(attempt())
     }
@@ -70,7 +70,7 @@ impl Spare {
     }
 }
 
-impl Drop for Spare {
+impl Drop for TempMemory {
     fn drop(&mut self) {
         let (driver, device) = (self.heap.driver(), self.heap.index);
         if self.mapped.iter().filter(|&&piece| driver.unmap(device, piece).is_err()).count() == 0 {
@@ -89,21 +89,21 @@ pub(super) fn unless_short<T>(outcome: Result<T>) -> Result<Option<T>> {
 
 /// The largest pinned region that is not in use.
 #[derive(Clone, Default)]
-pub(super) struct Reserve(Arc<Mutex<Option<PinnedMemory>>>);
+pub(super) struct PinnedCache(Arc<Mutex<Option<PinnedMemory>>>);
 
-/// Pinned memory that goes back to the reserve. Its copies must have finished by then.
-pub(super) struct Pinned {
+/// Pinned memory that goes back to the cache. Its copies must have finished by then.
+pub(super) struct CachedPinned {
     memory: Option<PinnedMemory>,
-    home: Reserve,
+    home: PinnedCache,
 }
 
-impl Reserve {
+impl PinnedCache {
     pub fn ready_bytes(&self) -> u64 {
         self.0.lock().as_ref().map_or(0, |memory| memory.span().bytes)
     }
 
-    /// At least `bytes`, pinned through `heap`'s device if the reserve is too small.
-    pub fn take(&self, heap: &Heap, bytes: u64) -> Result<Pinned> {
+    /// At least `bytes`, pinned through `heap`'s device if the cache is too small.
+    pub fn take(&self, heap: &Heap, bytes: u64) -> Result<CachedPinned> {
         let ready = self.0.lock().take().filter(|memory| memory.span().bytes >= bytes);
         let memory = match ready {
             Some(memory) => memory,
@@ -114,7 +114,7 @@ impl Reserve {
                 heap.shared.host.allocate(heap.index, bytes)?
             }
         };
-        Ok(Pinned { memory: Some(memory), home: self.clone() })
+        Ok(CachedPinned { memory: Some(memory), home: self.clone() })
     }
 
     pub fn release(&self) {
@@ -122,7 +122,7 @@ impl Reserve {
     }
 }
 
-impl Deref for Pinned {
+impl Deref for CachedPinned {
     type Target = PinnedMemory;
 
     fn deref(&self) -> &PinnedMemory {
@@ -130,7 +130,7 @@ impl Deref for Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for CachedPinned {
     fn drop(&mut self) {
         let bytes = self.span().bytes;
         let mut ready = self.home.0.lock();

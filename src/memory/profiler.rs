@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Event, Queue, Stream};
+use super::{DeviceContext, Event, Stream};
 use crate::backend::Span;
 use crate::error::Result;
 use crate::gate::Touch;
@@ -19,7 +19,7 @@ const SPIN: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
-pub(super) struct Meter {
+pub(super) struct Profiler {
     armed: AtomicBool,
     state: Mutex<State>,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Reading {
     pub memory_bytes: u64,
 }
 
-impl Meter {
+impl Profiler {
     #[inline]
     pub fn start(&self, stream: &Arc<Stream>) -> Result<()> {
         if self.armed.load(SeqCst) {
@@ -59,17 +59,17 @@ impl Meter {
     }
 }
 
-impl Queue {
+impl DeviceContext {
     /// Starts measuring, for the one who holds this context.
-    pub fn arm_meter(&self) {
-        *self.meter.state.lock() = State::default();
-        self.meter.armed.store(true, SeqCst);
+    pub fn start_profile(&self) {
+        *self.profiler.state.lock() = State::default();
+        self.profiler.armed.store(true, SeqCst);
     }
 
     /// Stops measuring, and waits for the work that was measured.
-    pub fn read_meter(&self) -> Result<Reading> {
-        self.meter.armed.store(false, SeqCst);
-        let State { start, used } = std::mem::take(&mut *self.meter.state.lock());
+    pub fn finish_profile(&self) -> Result<Reading> {
+        self.profiler.armed.store(false, SeqCst);
+        let State { start, used } = std::mem::take(&mut *self.profiler.state.lock());
         let (Some(start), [Some(compute), copy]) = (start, self.streams.lock().clone()) else {
             return Ok(Reading::default());
         };

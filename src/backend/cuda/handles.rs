@@ -33,10 +33,10 @@ struct Entry<H> {
     handover: CUevent,
 }
 
-// SAFETY: the libraries' handles may move between threads, and the shelf lends each to one at a time.
+// SAFETY: the libraries' handles may move between threads, and the pool lends each to one at a time.
 unsafe impl<H: Handle> Send for Entry<H> {}
 
-pub(super) struct Shelf<H> {
+pub(super) struct HandlePool<H> {
     units: u32,
     state: Mutex<State<H>>,
     returned: Condvar,
@@ -51,17 +51,17 @@ struct State<H> {
 }
 
 /// A place counted in `in_calls`.
-struct Place<'a, H>(&'a Shelf<H>, Option<Entry<H>>);
+struct Place<'a, H>(&'a HandlePool<H>, Option<Entry<H>>);
 
-pub(super) struct Loan<'a, H>(Place<'a, H>);
+pub(super) struct BorrowedHandle<'a, H>(Place<'a, H>);
 
-impl<H: Handle> Shelf<H> {
+impl<H: Handle> HandlePool<H> {
     pub fn new(units: u32) -> Self {
         let state = State { idle: Vec::new(), in_calls: 0, with_application: Vec::new() };
         Self { units, state: Mutex::new(state), returned: Condvar::new() }
     }
 
-    pub fn borrow(&self, cu: &Bound, stream: CUstream) -> Result<Loan<'_, H>> {
+    pub fn borrow(&self, cu: &Bound, stream: CUstream) -> Result<BorrowedHandle<'_, H>> {
         let mut may_grow = true;
         let mut place = loop {
             let mut place = self.take(cu, stream, may_grow)?;
@@ -83,7 +83,7 @@ impl<H: Handle> Shelf<H> {
             entry.handle.attach(cu, stream)?;
             entry.attached = true;
         }
-        Ok(Loan(place))
+        Ok(BorrowedHandle(place))
     }
 
     /// An idle handle that the stream is ordered behind, or an empty place for a new one.
@@ -186,7 +186,7 @@ impl<H> Drop for Place<'_, H> {
     }
 }
 
-impl<H> std::ops::Deref for Loan<'_, H> {
+impl<H> std::ops::Deref for BorrowedHandle<'_, H> {
     type Target = H;
 
     fn deref(&self) -> &H {

@@ -13,21 +13,21 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use super::stock::Stock;
 use super::stripe::{STRIPES, Stripe, stripe_of};
 use super::sync::Mutex;
+use super::table::PoolTable;
 use super::{AcquireOptions, Affinity, PoolOptions, Pools, Token};
 use crate::error::{Error, Result, err};
 use crate::gate::{Caller, Gate, fresh_id};
-use crate::memory::{Device, Queue, no_such_device};
+use crate::memory::{Device, DeviceContext, no_such_device};
 
-pub(crate) struct Ledger {
+pub(crate) struct PoolInner {
     pub id: u64,
     pub options: PoolOptions,
     pub(super) pools: Arc<Pools>,
     pub(super) stripes: Box<[CachePadded<Mutex<Stripe>>]>,
-    pub(super) stock: CachePadded<Mutex<Stock>>,
-    /// How many wait for each device. Changed under the stock's lock.
+    pub(super) table: CachePadded<Mutex<PoolTable>>,
+    /// How many wait for each device. Changed under the table's lock.
     pub(super) waiting: Box<[AtomicUsize]>,
     pub(super) closed: AtomicBool,
     pub(super) reclaimed: AtomicU64,
@@ -85,12 +85,12 @@ pub(crate) enum Attempt {
     Queued(Ticket),
 }
 
-impl Ledger {
-    pub(super) fn new(pools: Arc<Pools>, options: PoolOptions) -> Ledger {
-        Ledger {
+impl PoolInner {
+    pub(super) fn new(pools: Arc<Pools>, options: PoolOptions) -> PoolInner {
+        PoolInner {
             id: fresh_id(),
             stripes: (0..STRIPES).map(|_| CachePadded::default()).collect(),
-            stock: CachePadded::new(Mutex::new(Stock::new(&pools, &options))),
+            table: CachePadded::new(Mutex::new(PoolTable::new(&pools, &options))),
             waiting: pools.devices.iter().map(|_| AtomicUsize::new(0)).collect(),
             closed: AtomicBool::new(false),
             reclaimed: AtomicU64::new(0),
@@ -130,8 +130,8 @@ impl Ledger {
             return device;
         }
         let stripe = self.stripes[stripe_of(owner)].lock();
-        if let Some(seat) = stripe.seats.iter().find(|seat| seat.owner == owner && !seat.is_idle()) {
-            return seat.device;
+        if let Some(entry) = stripe.entries.iter().find(|entry| entry.owner == owner && !entry.is_idle()) {
+            return entry.device;
         }
         drop(stripe);
         let first = self.turn.fetch_add(1, Relaxed);
@@ -159,8 +159,8 @@ impl Ledger {
             return None;
         }
         let held = stripe.held_by(request.owner, request.device);
-        let seat = held.or_else(|| stripe.idle_on(request.device).filter(|_| waiting.load(SeqCst) == 0))?;
-        Some(stripe.grant(seat, request, self.pools.now()))
+        let entry = held.or_else(|| stripe.idle_on(request.device).filter(|_| waiting.load(SeqCst) == 0))?;
+        Some(stripe.grant(entry, request, self.pools.now()))
     }
 
     /// Grants a request, or queues it. `waker` is woken when its ticket has an answer, which is a timeout
@@ -207,23 +207,24 @@ impl Ledger {
     pub fn release(&self, token: Token) -> bool {
         let mut stripe = self.stripes[token.stripe()].lock();
         let Some((at, hold)) = stripe.find(token) else { return false };
-        let seat = &mut stripe.seats[at];
-        let (device, reserved) = (seat.device, seat.holds.swap_remove(hold).reserved);
-        seat.idle_since = self.pools.now();
-        let gone = (seat.is_idle() && (seat.guest || self.is_closed())).then(|| stripe.seats.swap_remove(at));
+        let entry = &mut stripe.entries[at];
+        let (device, reserved) = (entry.device, entry.holds.swap_remove(hold).reserved);
+        entry.idle_since = self.pools.now();
+        let gone =
+            (entry.is_idle() && (entry.guest || self.is_closed())).then(|| stripe.entries.swap_remove(at));
         drop(stripe);
         drop(gone);
         self.pools.gate.made_progress();
         if reserved > 0 {
             self.pools.budgets[device].give(reserved);
-            self.pools.open().iter().for_each(|ledger| ledger.serve(device, false));
+            self.pools.open().iter().for_each(|inner| inner.serve(device, false));
         } else if self.waiting[device].load(SeqCst) > 0 {
             self.serve(device, false);
         }
         true
     }
 
-    /// [`Ledger::release`] on behalf of a holder that died or lost its lease.
+    /// [`PoolInner::release`] on behalf of a holder that died or lost its lease.
     pub fn reclaim(&self, token: Token) -> bool {
         // Counted first, so that whoever gets the context sees the count.
         let open = self.stripes[token.stripe()].lock().find(token).is_some();
@@ -232,15 +233,15 @@ impl Ledger {
     }
 
     /// The context and scope behind a token, for a call that the current caller is about to make.
-    pub fn resolve(&self, token: Token) -> Result<(Arc<Queue>, Option<Arc<str>>)> {
+    pub fn resolve(&self, token: Token) -> Result<(Arc<DeviceContext>, Option<Arc<str>>)> {
         let mut stripe = self.stripes[token.stripe()].lock();
-        let Some((seat, hold)) = stripe.find(token) else {
+        let Some((entry, hold)) = stripe.find(token) else {
             drop(stripe);
             return Err(self.returned());
         };
-        let seat = &mut stripe.seats[seat];
-        seat.holds[hold].callers[1] = Caller::current().id;
-        Ok((seat.queue.clone(), seat.holds[hold].scope.clone()))
+        let entry = &mut stripe.entries[entry];
+        entry.holds[hold].callers[1] = Caller::current().id;
+        Ok((entry.context.clone(), entry.holds[hold].scope.clone()))
     }
 
     pub(super) fn is_held(&self, token: Token) -> bool {
