@@ -8,15 +8,22 @@
 
 mod dtype;
 mod error;
+mod parallel;
 
 // Each module imports only from those above it.
 mod backend;
 
 mod gate;
 
+mod stream;
+
 mod memory;
 
+mod context;
+
 mod compute;
+
+mod store;
 
 mod pool;
 
@@ -49,9 +56,10 @@ pub use coordinator::{
 };
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{Buffer, Completion, Device, MemoryStats, PeerAccess, PinnedBuffer};
+pub use memory::{Buffer, Device, MemoryStats, PeerAccess, PinnedBuffer};
 pub use pool::{Acquire, AcquireOptions, Affinity, Context, Lease, Owner, Pool, PoolOptions, PoolStats};
 pub use runtime::{Builder, DeviceHealth, DeviceState, Health, LibraryVersion, Runtime, Scope};
+pub use stream::Completion;
 
 /// The manual's Rust examples, as doc tests.
 #[cfg(doctest)]

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::copier::Copier;
 use super::history::History;
 use super::locks::{LockTarget, OperationLock, OperationLocks, PATIENCE};
 use super::options::Control;
@@ -16,17 +15,16 @@ use super::parked::Parked;
 use super::schedule::Timer;
 use super::states::States;
 use super::stats::Counters;
-use super::store::sweep::Sweeper;
 use super::suspend::Suspension;
-use super::temp::PinnedCache;
 use super::termination::Final;
 use super::{CheckpointResult, Checkpointable};
 use crate::backend::Driver;
 use crate::compute::Kernels;
 use crate::error::{Result, ensure, err};
 use crate::gate::{Cut, Gate, Paused, Reach, Touch};
-use crate::memory::{Frozen, Loan, Memory};
+use crate::memory::{Copier, Frozen, Loan, Memory, PinnedCache};
 use crate::pool::Pools;
+use crate::store::sweep::Sweeper;
 
 /// How long a cut waits for open leases, unless told otherwise.
 const CUT_TIMEOUT: Duration = Duration::from_secs(30);

@@ -3,16 +3,16 @@
 use std::path::Path;
 
 use super::CheckpointOptions;
-use super::copier::Gather;
 use super::engine::Engine;
 use super::locks::PATIENCE;
 use super::results::ProgressTracker;
 use super::snapshot::Snapshot;
-use super::store::fs::{self, File, Lock};
-use super::store::io::Output;
-use super::store::safetensors::{self, Tensor};
 use crate::backend::Span;
 use crate::error::{Result, ensure, err};
+use crate::memory::Gather;
+use crate::store::fs::{self, File, Lock};
+use crate::store::io::Output;
+use crate::store::safetensors::{self, Tensor};
 
 impl Engine {
     /// Replaces `path` in one step, or leaves it as it was.

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::layout::{BufferList, Layout};
-use super::store::manifest::{BufferRecord, Id};
 use crate::memory::{Buffer, Names};
+use crate::store::manifest::{BufferRecord, Id};
 
 /// How many directories a scope can take turns among and still save incrementally to each.
 const BASES: usize = 4;

@@ -8,12 +8,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use super::copier::Gather;
-use super::store::manifest::{BufferRecord, Manifest, PartRecord, to_json};
-use super::store::safetensors::{self, Tensor};
-use super::store::shard::{Stamp, Stored};
 use crate::backend::Span;
 use crate::error::Result;
+use crate::memory::Gather;
+use crate::store::manifest::{BufferRecord, Manifest, PartRecord, to_json};
+use crate::store::safetensors::{self, Tensor};
+use crate::store::shard::{Stamp, Stored};
 
 /// The size of a large buffer's ranges, and the most that is packed into one shard.
 const SHARD_BYTES: u64 = 32 << 20;

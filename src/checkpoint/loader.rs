@@ -8,22 +8,21 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::copier::{Route, Target, enqueue};
 use super::engine::{Engine, Overwriter, Quiesced, ScopeState};
 use super::locks::OperationLock;
 use super::options::Control;
-use super::parallel;
 use super::results::ProgressTracker;
-use super::store::fs::File;
-use super::store::io::{Aligned, PIECE};
-use super::store::manifest::ShardRecord;
-use super::store::shard::ShardReader;
-use super::temp::TempMemory;
 use crate::backend::{Span, Transfer};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
 use crate::gate::Touch;
-use crate::memory::{Buffer, Heap, Kind, Marks, Names};
+use crate::memory::{Buffer, Heap, Kind, Names, Route, Target, TempMemory, enqueue};
+use crate::parallel;
+use crate::store::fs::File;
+use crate::store::io::{Aligned, PIECE};
+use crate::store::manifest::ShardRecord;
+use crate::store::shard::ShardReader;
+use crate::stream::Marks;
 
 /// A buffer that the files hold.
 pub(super) struct Wanted<'a> {

@@ -1,4 +1,4 @@
-//! The rarer choices of a checkpoint, a restore, a suspension and a verification.
+//! The rarer choices of a checkpoint, a restore and a suspension.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Progress;
-use super::store::fs::Access;
 use crate::error::{Result, ensure};
+use crate::store::fs::Access;
 
 /// How many generations a directory keeps, unless told otherwise.
 pub(super) const RETAINED: usize = 2;
@@ -239,26 +239,5 @@ impl SuspendOptions {
     #[doc(hidden)]
     pub fn like_a_gpu(self) -> Self {
         Self { like_a_gpu: true, ..self }
-    }
-}
-
-/// How to [verify](super::verify_with) a checkpoint.
-#[derive(Clone, Debug, Default)]
-pub struct VerifyOptions {
-    pub(crate) control: Control,
-    pub(crate) generation: Option<u64>,
-}
-
-impl VerifyOptions {
-    /// The defaults.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    progress_option!();
-
-    /// Checks this generation rather than the newest.
-    pub fn generation(self, number: u64) -> Self {
-        Self { generation: Some(number), ..self }
     }
 }

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use super::engine::Engine;
-use super::temp::CachedPinned;
 use crate::backend::{Span, Transfer};
 use crate::error::{Bytes, Result, ensure, err};
-use crate::memory::{BACKING, Heap};
+use crate::memory::{BACKING, CachedPinned, Heap};
 
 /// What one piece of backing held.
 struct Piece {

@@ -9,13 +9,13 @@ use super::history::Base;
 use super::layout::Layout;
 use super::loader::{JobInput, Loader, ReadJob, Wanted, make_missing};
 use super::options::Control;
-use super::store::directory::Held;
-use super::store::manifest::{BufferRecord, KernelRecord, Source};
-use super::store::{model, shard};
 use super::{RestoreOptions, RestoreResult};
 use crate::compute::KernelSource;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::memory::Buffer;
+use crate::store::directory::Held;
+use crate::store::manifest::{BufferRecord, KernelRecord, Source};
+use crate::store::{model, shard};
 
 /// How much of a model's file one thread reads in one go.
 const JOB_BYTES: u64 = 32 << 20;

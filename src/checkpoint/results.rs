@@ -1,7 +1,6 @@
 //! What a checkpoint and a restore report, during and after.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,8 +10,9 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::options::Control;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::gate::{Caller, Gate};
+use crate::store::Progress;
 
 /// Where a snapshot was held while it was written, from the shortest stall to the longest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -70,25 +70,6 @@ impl RestoreResult {
     /// Whether every buffer is where it was, so that device pointers stored in buffers still hold.
     pub fn addresses_kept(&self) -> bool {
         self.relocated.is_empty()
-    }
-}
-
-/// How far a transfer has got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The bytes moved so far.
-    pub done_bytes: u64,
-    /// The bytes to move. Linked shards are left out, and what is read twice counts twice.
-    pub total_bytes: u64,
-}
-
-impl Progress {
-    /// A listener that fails does not fail the transfer.
-    pub(crate) fn tell(self, listener: &dyn Fn(Progress)) {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| listener(self))) {
-            log::warn!("a progress listener failed: {}", Error::from_panic(&*panic));
-        }
     }
 }
 

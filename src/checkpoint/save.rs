@@ -13,15 +13,16 @@ use super::locks::OperationLock;
 use super::options::RETAINED;
 use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, fingerprints, mapping_meanwhile};
-use super::store::directory::generation_path;
-use super::store::io::Aligned;
-use super::store::manifest::{DeviceRecord, Id, KernelRecord, Manifest, PoolRecord, Source};
-use super::store::shard::Stored;
-use super::store::writer::Writer;
-use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier, parallel};
+use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier};
 use crate::backend::Backend;
 use crate::compute::KernelSource;
 use crate::error::{Error, Result, ensure, err};
+use crate::parallel;
+use crate::store::directory::generation_path;
+use crate::store::io::Aligned;
+use crate::store::manifest::{DeviceRecord, Id, KernelRecord, Manifest, PoolRecord, Source};
+use crate::store::shard::Stored;
+use crate::store::writer::Writer;
 
 /// A checkpoint whose snapshot has been taken. The fields drop in order, the lock last.
 struct Save {

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::copier::{Gather, Route, enqueue};
 use super::engine::{Engine, Quiesced};
 use super::layout::Layout;
 use super::parked::Parked;
-use super::temp::{CachedPinned, TempMemory, unless_short};
-use super::{CheckpointOptions, SnapshotTier, parallel};
+use super::{CheckpointOptions, SnapshotTier};
 use crate::backend::{Span, Transfer, fingerprint_on_host};
 use crate::error::Result;
-use crate::memory::{Heap, PIECE, available_memory};
+use crate::memory::{
+    CachedPinned, Gather, Heap, PIECE, Route, TempMemory, available_memory, enqueue, unless_short,
+};
+use crate::parallel;
 
 /// Each gather's copy starts on a page, which suits both wide copies and direct writes.
 const ALIGNMENT: u64 = 4096;

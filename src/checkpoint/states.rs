@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::store::manifest::Blob;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::gate::{Caller, Gate};
 use crate::memory::Names;
+use crate::store::manifest::Blob;
 
 /// The least time that one callback gets before it counts as stuck, however short the cut's timeout.
 const PATIENCE: Duration = if cfg!(test) { Duration::from_millis(50) } else { Duration::from_secs(30) };

@@ -2,9 +2,10 @@
 
 use super::{FLOATS, Named, WIDE_FLOATS, check_apart, check_shape, common_type, float_from, matrix};
 use crate::backend::{Gemm, Operand, VectorOp};
+use crate::context::Submit;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
-use crate::memory::{Buffer, Submit, Use};
+use crate::memory::{Buffer, Use};
 
 /// BLAS on a context. Matrices are row-major, and their shapes come from the buffers.
 ///

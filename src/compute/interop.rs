@@ -6,8 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::backend::{Driver, Library, RawStream};
+use crate::context::Submit;
 use crate::error::{Result, err};
-use crate::memory::{Buffer, Submit, Use};
+use crate::memory::{Buffer, Use};
 
 /// What an interop block may hand to other CUDA libraries. None of it is valid after the block.
 pub struct Interop<'a> {

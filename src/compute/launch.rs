@@ -6,9 +6,10 @@ use super::Kernel;
 use super::kernel::Loaded;
 use super::ptx::{Class, Parameter};
 use crate::backend::Geometry;
+use crate::context::Submit;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
-use crate::memory::{Buffer, Submit, Use};
+use crate::memory::{Buffer, Use};
 
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];

@@ -3,9 +3,10 @@
 use super::steps::{Form, Problem, Steps};
 use super::{Named, WIDE_FLOATS, check_apart, check_shape, common_type, matrix};
 use crate::backend::Method;
+use crate::context::Submit;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
-use crate::memory::{Buffer, Submit};
+use crate::memory::Buffer;
 
 /// Dense solvers on a context, for row-major F32 and F64 matrices.
 ///

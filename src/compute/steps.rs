@@ -5,9 +5,10 @@
 
 use super::float_from;
 use crate::backend::{Method, RawStream, Rearrange, Routine, Span, Transfer};
+use crate::context::{Submit, Work};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::memory::{Buffer, Submit, Use, Work};
+use crate::memory::{Buffer, Use};
 
 /// What a call will ask of the solver. Of its methods, `method` needs the most workspace.
 pub(super) struct Problem {

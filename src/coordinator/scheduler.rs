@@ -25,9 +25,10 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::graph::{Graph, Lineage, Node, Terms};
 use super::placement::{Load, MOST_RUNNING, Placement, Rank};
 use super::task::Job;
+use crate::context::Reading;
 use crate::error::{Error, ErrorKind, Result, ensure, err};
 use crate::gate::{Caller, Gate, Holding, LeaseSource, Touch};
-use crate::memory::{Reading, no_such_device};
+use crate::memory::no_such_device;
 use crate::pool::{Pool, Request, Token};
 
 /// How long a worker with nothing to do stays awake, and then how long it stays at all.

@@ -17,8 +17,8 @@ use super::graph::{Member, Terms, order};
 use super::scheduler::{Assignment, Scheduler, Step};
 use super::{Coordinator, SpawnWorker};
 use crate::compute::Launch;
+use crate::context::Reading;
 use crate::error::{Error, Result, ensure, err};
-use crate::memory::Reading;
 use crate::pool::Context;
 
 type Body<T> = Box<dyn FnOnce(&Context) -> Result<T> + Send>;

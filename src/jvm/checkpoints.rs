@@ -300,7 +300,7 @@ natives! { NativeCheckpoints;
 
     /// A negative generation is the newest.
     plain fn verify(directory: String, generation: i64) {
-        let options = checkpoint::VerifyOptions { generation: u64::try_from(generation).ok(), ..Default::default() };
+        let options = checkpoint::VerifyOptions { generation: u64::try_from(generation).ok(), progress: None };
         let damage = checkpoint::verify_with(directory, &options)?.damage;
         let problems: Vec<String> = damage.into_iter().map(|damage| damage.problem).collect();
         ensure!(problems.is_empty(), Checkpoint, "{}", problems.join("; "));

@@ -9,9 +9,10 @@ use super::convert::count;
 use super::env::{Env, Global, Object, Primitive};
 use super::events::complete;
 use super::pool::context;
+use crate::context::{HostSink, HostSource};
 use crate::dtype::Element;
 use crate::error::{Result, ensure, err};
-use crate::memory::{Buffer, HostSink, HostSource, PinnedBuffer};
+use crate::memory::{Buffer, PinnedBuffer};
 use crate::pool::{Context, Part};
 
 /// Part of a Java array, which any thread can reach.

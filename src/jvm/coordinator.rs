@@ -11,13 +11,14 @@ use super::env::{Env, Object, Primitive};
 use super::events::waker;
 use super::handles::{Registry, Table, input_by_handle};
 use super::runtime::Hosted;
+use crate::context::Reading;
 use crate::coordinator::{
     Coordinator, Distribution, Extent, LoadBalancing, Matrix, Member, SpawnWorker, Splitter, Step, Terms,
     order,
 };
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
-use crate::memory::{Buffer, PinnedBuffer, Reading};
+use crate::memory::{Buffer, PinnedBuffer};
 use crate::pool::{Pool, Token};
 use crate::runtime::{Runtime, Scope};
 

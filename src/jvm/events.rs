@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender};
 use super::bridge::code;
 use super::env::{Object, Primitive};
 use crate::error::Result;
-use crate::memory::Completion;
+use crate::stream::Completion;
 
 pub(super) enum Event {
     Stop,

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::Marks;
 use super::ranges::FreeRanges;
 use crate::backend::{Driver, Span};
 use crate::error::Result;
+use crate::stream::Marks;
 
 /// Mapping costs about the same for any piece, so large ones make it cheap.
 pub(crate) const BACKING: u64 = 64 << 20;

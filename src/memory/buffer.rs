@@ -7,11 +7,12 @@ use smallvec::SmallVec;
 
 use super::device::HeapRef;
 use super::ordering::{Tracked, Tracker};
-use super::{Heap, Kind, Marks, Use};
+use super::{Heap, Kind, Use};
 use crate::backend::Span;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::gate::Touch;
+use crate::stream::Marks;
 
 /// A typed, row-major array in device memory, or a view of part of one.
 ///

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use super::buffer::Allocation;
 use super::heap::{LANES, own_lane};
 use super::ordering::Tracker;
-use super::{Buffer, Heap, Kind, Marks, Names, PinnedBuffer, submit};
+use super::{Buffer, Heap, Kind, Names, PinnedBuffer, submit};
 use crate::backend::Span;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::gate::{Touch, fresh_id};
+use crate::stream::Marks;
 
 /// A GPU, a partition of one, or a host device. It is opened when it is first used.
 #[derive(Clone)]
@@ -141,7 +142,7 @@ impl Device {
         let heap = self.heap();
         let _pass = heap.shared.gate.enter(heap.index, Touch::Driver)?;
         let freed = heap.trim()?;
-        heap.sweep();
+        heap.streams.sweep();
         if heap.is_open() {
             heap.driver().trim_handles(heap.index)?;
         }

@@ -13,12 +13,11 @@ use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::arena::{Arena, BACKING};
-use super::stream::EventPool;
-use super::stream_set::Streams;
-use super::{BriefLock, Marks, Shared};
-use crate::backend::{DeviceInfo, Driver, Span};
+use super::{BriefLock, Shared};
+use crate::backend::{DeviceInfo, Driver, Span, StreamPriority};
 use crate::error::{Bytes, Detail, Error, ErrorKind, Result, ensure, err};
 use crate::gate::Caller;
+use crate::stream::{Marks, Stream, Streams};
 
 /// Where device 0's named buffers live. Further devices go downwards, away from executables.
 const NAMED_BASE: u64 = 0x5000_0000_0000;
@@ -42,8 +41,7 @@ pub(crate) struct Heap {
     open: AtomicBool,
     pub(super) core: Mutex<HeapCore>,
     lanes: [CachePadded<BriefLock<LaneCache>>; LANES],
-    pub(super) events: Arc<EventPool>,
-    pub(super) streams: Mutex<Streams>,
+    pub streams: Streams,
     mapped: AtomicU64,
     /// Device memory that checkpoints have borrowed. See [`super::ladder`].
     pub(super) lent: AtomicU64,
@@ -104,14 +102,13 @@ pub(super) fn block_size(bytes: u64) -> u64 {
 impl Heap {
     pub(super) fn new(shared: Arc<Shared>, index: usize, limit: Option<u64>) -> Arc<Heap> {
         Arc::new(Heap {
-            events: EventPool::new(shared.driver.clone(), index),
+            streams: Streams::new(shared.driver.clone(), index),
             shared,
             index,
             limit,
             open: AtomicBool::new(false),
             core: Mutex::default(),
             lanes: std::array::from_fn(|_| CachePadded::default()),
-            streams: Mutex::default(),
             mapped: AtomicU64::new(0),
             lent: AtomicU64::new(0),
             peers: Mutex::default(),
@@ -164,6 +161,20 @@ impl Heap {
             }
         }
         Ok(core)
+    }
+
+    pub fn create_stream(&self, priority: StreamPriority) -> Result<Arc<Stream>> {
+        self.open().and_then(|()| self.streams.create(priority))
+    }
+
+    /// See [`Streams::service`].
+    pub fn service_stream(&self) -> Result<Arc<Stream>> {
+        self.open().and_then(|()| self.streams.service(own_lane()))
+    }
+
+    /// Waits for all of this runtime's work on the device. Every mark made so far is then known finished.
+    pub fn drain_own(&self) -> Result<()> {
+        self.streams.marks().synchronize()
     }
 
     /// Takes a block for `bytes`, at `wanted` if that is free. Its marks must precede its first use.
@@ -365,10 +376,9 @@ impl Heap {
         let arenas = core.arenas.take();
         self.count_mapped(&core);
         self.lanes.iter().for_each(|lane| lane.lock().cached.clear());
-        self.destroy_streams(driver_usable);
+        self.streams.destroy(driver_usable);
         if self.open.swap(false, SeqCst) && driver_usable {
             arenas.into_iter().flatten().for_each(|arena| arena.destroy(self.driver()));
-            self.events.destroy();
             self.driver().close(self.index);
         }
     }

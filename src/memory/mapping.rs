@@ -75,7 +75,7 @@ impl Mapping {
             }
         };
         std::thread::scope(|scope| {
-            for _ in 1..(span.bytes / SHARE).min(super::transfer::cores() as u64) {
+            for _ in 1..(span.bytes / SHARE).min(crate::parallel::cores() as u64) {
                 // Those that do start share the work of any that cannot.
                 let _ = std::thread::Builder::new().name("ctxpool-touch".into()).spawn_scoped(scope, work);
             }

@@ -1,4 +1,4 @@
-//! Device and pinned memory, and the streams that use it.
+//! Device and pinned memory, and the order of its uses.
 //!
 //! Public methods pass the gate and climb the out-of-memory ladder. Crate-private ones do neither: their
 //! caller holds a pass or the cut. Nothing calls the driver from `Drop`, because a drop can come at any time,
@@ -8,7 +8,7 @@
 
 mod arena;
 mod buffer;
-mod completion;
+mod copier;
 mod device;
 mod heap;
 mod ladder;
@@ -18,40 +18,33 @@ mod ordering;
 mod parking;
 mod peer;
 mod pinned;
-mod profiler;
-mod queue;
 mod ranges;
 mod staging;
-mod stream;
-mod stream_set;
-mod transfer;
+mod temp;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 pub(crate) use arena::BACKING;
 pub use buffer::Buffer;
-pub use completion::Completion;
+pub(crate) use copier::{Copier, Gather, Route, Target, enqueue};
 pub(crate) use device::Init;
 pub use device::{Device, MemoryStats};
 pub(crate) use heap::{Frozen, Heap, Kind, Usage};
 pub(crate) use ladder::Loan;
 pub(crate) use mapping::{Mapping, available_memory};
 pub(crate) use names::Names;
-pub(crate) use ordering::{Use, submit};
+pub(crate) use ordering::{Use, lend, submit};
 pub use peer::PeerAccess;
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned::{HostMemory, PinnedMemory};
-pub(crate) use profiler::Reading;
-pub(crate) use queue::{DeviceContext, Submit, Work};
 pub(crate) use staging::{Chunk, PIECE, Staging};
-pub(crate) use stream::{Event, Mark, Marks, Stream};
-pub(crate) use transfer::{HostSink, HostSource, SliceSink, cores};
+pub(crate) use temp::{CachedPinned, PinnedCache, TempMemory, unless_short};
 
 use crate::backend::Driver;
 use crate::error::{Result, err};
 use crate::gate::Gate;
-use completion::Poller;
+use crate::stream::Poller;
 
 /// For data that one thread uses nearly always, and holds for a few instructions. Unlocking is a plain store,
 /// which halves the cost of an ordinary mutex.
@@ -64,7 +57,7 @@ pub(crate) struct Shared {
     pub names: Names,
     pub host: Arc<HostMemory>,
     pub staging: Staging,
-    poller: Arc<Poller>,
+    pub poller: Arc<Poller>,
     /// How many loans of device memory are out, and how many have ended.
     loans: AtomicU64,
     repaid: AtomicU64,
@@ -101,9 +94,10 @@ impl Memory {
 
     /// Frees the streams and pinned memory that were dropped and are no longer in use, if the gate allows.
     pub fn sweep(&self) {
-        let dropped = self.shared.host.has_dropped() || self.open_heaps().any(|heap| heap.has_dropped());
+        let dropped =
+            self.shared.host.has_dropped() || self.open_heaps().any(|heap| heap.streams.has_retired());
         if let Some(_pass) = dropped.then(|| self.shared.gate.try_enter()).flatten() {
-            self.open_heaps().for_each(|heap| heap.sweep());
+            self.open_heaps().for_each(|heap| heap.streams.sweep());
             self.shared.host.sweep();
         }
     }

@@ -15,8 +15,8 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use smallvec::SmallVec;
 
-use super::{Mark, Marks, Stream};
 use crate::error::{Result, err};
+use crate::stream::{Mark, Marks, Stream};
 
 /// Memory whose uses are ordered.
 pub(crate) trait Tracked: Sync {
@@ -118,9 +118,9 @@ impl Tracker {
 #[derive(Clone, Copy)]
 pub(crate) struct Use<'a> {
     pub(super) memory: &'a dyn Tracked,
-    pub(super) writes: bool,
+    pub writes: bool,
     /// Set for device memory.
-    pub(super) buffer: Option<&'a super::Buffer>,
+    pub buffer: Option<&'a super::Buffer>,
 }
 
 /// A pinned use.
@@ -158,7 +158,7 @@ pub(crate) fn submit<T>(
 }
 
 /// [`submit`] for the application's own code, which may run for long and make calls, so takes no turns.
-pub(super) fn lend<T>(
+pub(crate) fn lend<T>(
     stream: &Arc<Stream>,
     uses: &[Use<'_>],
     block: impl FnOnce() -> Result<T>,

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::ordering::{Tracked, Tracker, on_host};
-use super::{Heap, Mapping, Marks, Use};
+use super::{Heap, Mapping, Use};
 use crate::backend::{Driver, Span};
 use crate::error::{Detail, Error, ErrorKind, Result, ensure};
 use crate::gate::Touch;
+use crate::stream::Marks;
 
 /// Everything that a runtime has pinned.
 pub(crate) struct HostMemory {

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Marks;
 use crate::backend::Span;
+use crate::stream::Marks;
 
 #[derive(Default)]
 pub(super) struct FreeRanges {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::stream::is_over;
-use super::{Event, HostMemory, Marks, PinnedMemory, Stream};
+use super::{HostMemory, PinnedMemory};
 use crate::backend::{Span, Transfer};
 use crate::error::Result;
+use crate::stream::{Event, Marks, Stream, is_over};
 
 /// The size of a large chunk: big enough to copy at full speed, small enough to stay in the CPU's cache.
 pub(crate) const PIECE: u64 = 2 << 20;

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use super::{PoolInner, Token};
 use crate::backend::Span;
 use crate::compute::{self, Blas, Interop, Launch, Solver};
+use crate::context::{HostSink, HostSource, SliceSink, Submit, Work};
 use crate::dtype::Element;
 use crate::error::{Result, ensure, err};
-use crate::memory::{
-    Buffer, Completion, Device, HostSink, HostSource, PinnedBuffer, SliceSink, Submit, Work,
-};
+use crate::memory::{Buffer, Device, PinnedBuffer};
+use crate::stream::Completion;
 
 /// A compute stream, a copy stream and scratch memory on one device.
 ///

@@ -17,9 +17,10 @@ use super::stripe::{STRIPES, Stripe, stripe_of};
 use super::sync::Mutex;
 use super::table::PoolTable;
 use super::{AcquireOptions, Affinity, PoolOptions, Pools, Token};
+use crate::context::DeviceContext;
 use crate::error::{Error, Result, err};
 use crate::gate::{Caller, Gate, fresh_id};
-use crate::memory::{Device, DeviceContext, no_such_device};
+use crate::memory::{Device, no_such_device};
 
 pub(crate) struct PoolInner {
     pub id: u64,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Request;
-use crate::memory::DeviceContext;
+use crate::context::DeviceContext;
 
 pub(super) const STRIPES: usize = 256;
 

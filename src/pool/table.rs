@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use super::stripe::{PoolEntry, stripe_of};
 use super::upkeep::Backoff;
 use super::{PoolInner, PoolOptions, Pools, Request, Ticket, Token};
+use crate::context::DeviceContext;
 use crate::error::{Result, err};
 use crate::gate::Admission;
-use crate::memory::DeviceContext;
 
 pub(super) struct PoolTable {
     pub per_device: Vec<DeviceTable>,

@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::together;
 use crate::backend::{Span, Transfer};
+use crate::context::{HostSink, HostSource};
 use crate::error::{Result, ensure, err};
-use crate::memory::{
-    Buffer, Chunk, Heap, HostSink, HostSource, Memory, PIECE, PinnedBuffer, Stream, Use, cores,
-};
+use crate::memory::{Buffer, Chunk, Heap, Memory, PIECE, PinnedBuffer, Use};
+use crate::parallel::cores;
+use crate::stream::Stream;
 
 /// A thread is worth starting for this many chunks.
 const CHUNKS_PER_THREAD: u64 = 2;

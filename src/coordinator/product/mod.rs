@@ -17,11 +17,13 @@ pub(crate) use tiling::Extent;
 
 use super::Coordinator;
 use super::distribution::Room;
+use crate::context::SliceSink;
 use crate::dtype::{DType, Element};
 use crate::error::{Bytes, Error, ErrorKind, Result, ensure, err};
 use crate::gate::{Caller, would_block};
-use crate::memory::{Buffer, Device, Init, PinnedBuffer, SliceSink, Stream, Use, submit};
+use crate::memory::{Buffer, Device, Init, PinnedBuffer, Use, submit};
 use crate::pool::{AcquireOptions, Lease, Owner};
+use crate::stream::Stream;
 use matrix::Access;
 use pipeline::Pipeline;
 use tiling::Tiling;

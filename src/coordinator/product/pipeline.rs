@@ -18,7 +18,7 @@ use super::{Share, join, spawn};
 use crate::backend::{Gemm, Operand, Span};
 use crate::dtype::DType;
 use crate::error::{Result, err};
-use crate::memory::{Event, Stream};
+use crate::stream::{Event, Stream};
 
 /// cuBLAS is near its full speed from this depth, and from this many rows of a wide matrix.
 const THINNEST: u64 = 512;

@@ -6,8 +6,8 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::tempdir;
 
 use super::*;
-use crate::checkpoint::store::directory::{generation_path, is_shard_name};
-use crate::checkpoint::store::{model, safetensors};
+use crate::store::directory::{generation_path, is_shard_name};
+use crate::store::{model, safetensors};
 
 /// Gives an edited manifest the checksum that it needs to get as far as the parser.
 fn sealed(mut text: Vec<u8>) -> Vec<u8> {

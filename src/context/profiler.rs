@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{DeviceContext, Event, Stream};
+use super::DeviceContext;
 use crate::backend::Span;
 use crate::error::Result;
 use crate::gate::Touch;
+use crate::stream::{Event, Stream};
 
 /// Short work is waited for without sleeping, since the shortest sleep is several times as long.
 const SPIN: Duration = Duration::from_micros(100);

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::{Heap, Loan, PinnedMemory, available_memory};
 use crate::backend::{Backend, GRANULE, Span};
 use crate::error::{ErrorKind, Result};
-use crate::memory::{Heap, Loan, PinnedMemory, available_memory};
 
 /// Mapping costs about the same for any piece, and a larger one is harder to find.
 const PIECE_BYTES: u64 = 1 << 30;
@@ -17,7 +17,7 @@ const HEADROOM_DIVISOR: u64 = 16;
 
 /// Device memory outside the arenas. An allocation that runs short waits for it to be dropped, which must be
 /// under a scope's lock and after its copies have finished.
-pub(super) struct TempMemory {
+pub(crate) struct TempMemory {
     heap: Arc<Heap>,
     range: Span,
     mapped: Vec<Span>,
@@ -80,7 +80,7 @@ impl Drop for TempMemory {
 }
 
 /// Turns a shortage into `None`, for callers who have a slower way.
-pub(super) fn unless_short<T>(outcome: Result<T>) -> Result<Option<T>> {
+pub(crate) fn unless_short<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
         other => other.map(Some),
@@ -89,10 +89,10 @@ pub(super) fn unless_short<T>(outcome: Result<T>) -> Result<Option<T>> {
 
 /// The largest pinned region that is not in use.
 #[derive(Clone, Default)]
-pub(super) struct PinnedCache(Arc<Mutex<Option<PinnedMemory>>>);
+pub(crate) struct PinnedCache(Arc<Mutex<Option<PinnedMemory>>>);
 
 /// Pinned memory that goes back to the cache. Its copies must have finished by then.
-pub(super) struct CachedPinned {
+pub(crate) struct CachedPinned {
     memory: Option<PinnedMemory>,
     home: PinnedCache,
 }

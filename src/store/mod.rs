@@ -15,11 +15,14 @@ pub(crate) mod inspect;
 pub(crate) mod io;
 pub(crate) mod manifest;
 pub(crate) mod model;
+mod progress;
 pub(crate) mod safetensors;
 pub(crate) mod shard;
 pub(crate) mod sweep;
 pub(crate) mod verify;
 pub(crate) mod writer;
+
+pub use progress::Progress;
 
 #[cfg(test)]
 mod tests;

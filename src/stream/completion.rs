@@ -95,7 +95,7 @@ impl Outcome {
     }
 }
 
-pub(super) struct Poller {
+pub(crate) struct Poller {
     gate: Arc<Gate>,
     inbox: Mutex<Inbox>,
     arrived: Condvar,

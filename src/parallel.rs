@@ -1,16 +1,21 @@
 //! A handful of threads that take jobs off one list.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 
 use crate::error::{Error, Result};
-use crate::memory::cores;
 
 /// Beyond this, memory bandwidth is the limit.
 const MAX_THREADS: usize = 16;
 /// A disk needs several requests in flight, however few the cores.
 const MIN_THREADS: usize = 4;
+
+pub(crate) fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
+}
 
 /// Runs `work` on every job and returns the results in order. Each thread, the caller among them, has an
 /// `S` of its own. After a failure no new job starts.

@@ -1,20 +1,27 @@
 //! Streams, and two ways to name a point on one: a [`Mark`], which is free, and an [`Event`], which is exact.
 
+mod completion;
+mod set;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{
-    AtomicBool, AtomicU64,
+    AtomicU64,
     Ordering::{AcqRel, Acquire, Release},
 };
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+pub use completion::Completion;
+pub(crate) use completion::Poller;
+pub(crate) use set::Streams;
+
 use crate::backend::{Driver, RawEvent, RawStream, StreamPriority};
 use crate::error::{ErrorKind, Result};
 
 /// A device's events. They are reused and live until the device closes, so waiting on a stale one is harmless.
-pub(super) struct EventPool {
+struct EventPool {
     driver: Arc<dyn Driver>,
     device: usize,
     /// Untimed, then timed.
@@ -48,8 +55,6 @@ pub(crate) struct Stream {
     issued: AtomicU64,
     /// The work before this many marks is known to have finished.
     finished: AtomicU64,
-    /// Its raw handle has been lent, so it may carry work that no buffer knows of.
-    exposed: AtomicBool,
     fence: Mutex<Fence>,
 }
 
@@ -79,13 +84,12 @@ pub(crate) struct Event {
 }
 
 impl Stream {
-    pub(super) fn create(events: &Arc<EventPool>, priority: StreamPriority) -> Result<Arc<Stream>> {
+    fn create(events: &Arc<EventPool>, priority: StreamPriority) -> Result<Arc<Stream>> {
         Ok(Arc::new(Stream {
             raw: events.driver.create_stream(events.device, priority)?,
             events: events.clone(),
             issued: AtomicU64::new(0),
             finished: AtomicU64::new(0),
-            exposed: AtomicBool::new(false),
             fence: Mutex::default(),
         }))
     }
@@ -96,16 +100,6 @@ impl Stream {
 
     pub fn driver(&self) -> &dyn Driver {
         &*self.events.driver
-    }
-
-    /// The raw handle, for another library to enqueue on.
-    pub fn expose(&self) -> u64 {
-        self.exposed.store(true, Release);
-        self.raw.handle
-    }
-
-    pub(super) fn is_exposed(&self) -> bool {
-        self.exposed.load(Acquire)
     }
 
     /// Marks the work enqueued so far. Makes no driver call.
@@ -131,7 +125,7 @@ impl Stream {
 
     /// Records an event for the marks so far, if they have none, so that waiting for them never waits for
     /// what is enqueued next.
-    pub(super) fn separate(self: &Arc<Self>) -> Result<()> {
+    pub fn separate(self: &Arc<Self>) -> Result<()> {
         Mark { stream: self.clone(), ticket: self.issued.load(Acquire) }.poll().map(drop)
     }
 
@@ -169,7 +163,7 @@ impl Stream {
     }
 
     /// Destroys a stream whose work has finished and to which nobody will add any.
-    pub(super) fn destroy(&self, driver_usable: bool) {
+    fn destroy(&self, driver_usable: bool) {
         let mut fence = self.fence.lock();
         if !std::mem::replace(&mut fence.destroyed, true) {
             self.finished.store(u64::MAX, Release);
@@ -270,7 +264,7 @@ impl Drop for Event {
 }
 
 /// Whether a poll says that the work will not touch memory again.
-pub(super) fn is_over(poll: Result<bool>) -> bool {
+pub(crate) fn is_over(poll: Result<bool>) -> bool {
     poll.unwrap_or_else(|error| error.kind() == ErrorKind::Fatal)
 }
 

@@ -1,16 +1,49 @@
 //! Checking a generation against its checksums.
 
+use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::Progress;
 use super::directory::{Held, MANIFEST};
 use super::io::Aligned;
 use super::manifest::ShardRecord;
 use super::shard::ShardReader;
-use crate::checkpoint::{Progress, VerifyOptions, parallel};
 use crate::error::Result;
+use crate::parallel;
+
+/// How to [verify](verify_with) a checkpoint.
+#[derive(Clone, Default)]
+pub struct VerifyOptions {
+    pub(crate) progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+    pub(crate) generation: Option<u64>,
+}
+
+impl VerifyOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Told of the bytes read, from one thread at a time. It holds up the reading, so it should be quick.
+    pub fn progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(listener)), ..self }
+    }
+
+    /// Checks this generation rather than the newest.
+    pub fn generation(self, number: u64) -> Self {
+        Self { generation: Some(number), ..self }
+    }
+}
+
+impl fmt::Debug for VerifyOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("VerifyOptions").field("generation", &self.generation).finish_non_exhaustive()
+    }
+}
 
 /// What reading a whole generation found.
 #[derive(Clone, Debug)]
@@ -59,7 +92,7 @@ pub fn verify_with(directory: impl AsRef<Path>, options: &VerifyOptions) -> Resu
     let outcomes = parallel::map(&shards, |scratch: &mut Aligned, shard| {
         let reader = ShardReader::open(&held.path, shard, scratch);
         let outcome = reader.and_then(|mut reader| reader.drain(scratch, |_| Ok(())));
-        if let Some(listener) = &options.control.progress {
+        if let Some(listener) = &options.progress {
             let mut done = done.lock();
             *done += shard.data_bytes();
             Progress { done_bytes: *done, total_bytes: bytes }.tell(&**listener);

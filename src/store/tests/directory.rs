@@ -6,9 +6,10 @@ use parking_lot::Mutex;
 use tempfile::tempdir;
 
 use super::*;
-use crate::checkpoint::store::directory::generation_path;
-use crate::checkpoint::store::fs::faults::inject;
-use crate::checkpoint::{VerifyOptions, generations, keep, verify, verify_with};
+use crate::store::directory::generation_path;
+use crate::store::fs::faults::inject;
+use crate::store::inspect::{generations, keep};
+use crate::store::verify::{VerifyOptions, verify, verify_with};
 
 fn numbers(root: &Path) -> Vec<u64> {
     generations(root).unwrap().iter().map(|generation| generation.number).collect()

@@ -3,17 +3,24 @@
 //! So making a [`DeviceContext`] cannot fail and needs no driver call, and a failure to make one of its parts fails
 //! only the call that needed it.
 
+mod profiler;
+mod transfer;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::profiler::Profiler;
-use super::{Buffer, Completion, Device, Heap, Kind, Stream, Use, ordering};
+use profiler::Profiler;
+pub(crate) use profiler::Reading;
+pub(crate) use transfer::{HostSink, HostSource, SliceSink};
+
 use crate::backend::{Driver, RawStream, Span, StreamPriority};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::gate::{Caller, Gate, Touch};
+use crate::memory::{Buffer, Device, Heap, Kind, Use, lend, submit};
+use crate::stream::{Completion, Stream};
 
 /// The most scratch that a context keeps between calls.
 const KEPT_SCRATCH: u64 = 16 << 20;
@@ -46,8 +53,8 @@ pub(crate) struct DeviceContext {
     /// Counts down the calls since the last use of the copy stream.
     copying: AtomicU32,
     /// Compute, then copy.
-    pub(super) streams: Mutex<[Option<Arc<Stream>>; 2]>,
-    pub(super) profiler: Profiler,
+    streams: Mutex<[Option<Arc<Stream>>; 2]>,
+    profiler: Profiler,
 }
 
 /// One call's hold on a context.
@@ -119,7 +126,7 @@ impl DeviceContext {
     }
 
     pub fn stream_handle(&self, scope: Option<&str>) -> Result<u64> {
-        self.beside(scope, || Ok(self.compute_stream()?.expose()))
+        self.beside(scope, || Ok(self.compute_stream()?.raw().handle))
     }
 
     pub fn synchronize(&self, scope: Option<&str>) -> Result<()> {
@@ -142,7 +149,7 @@ impl DeviceContext {
         if let Some(mut scratch) = self.scratch.try_lock() {
             *scratch = None;
             let streams = std::mem::take(&mut *self.streams.lock());
-            streams.into_iter().flatten().for_each(|stream| self.device.heap().retire(stream));
+            streams.into_iter().flatten().for_each(|stream| self.device.heap().streams.retire(stream));
         }
     }
 }
@@ -186,7 +193,7 @@ impl<'a> Work<'a> {
             self.mark_scratch();
             *self.scratch = None;
             let scratch = self.context.device.create(Kind::Scratch, None, DType::U8, &[bytes], None)?;
-            ordering::submit(&self.stream, &[scratch.write()], || Ok(()))?;
+            submit(&self.stream, &[scratch.write()], || Ok(()))?;
             *self.scratch = Some(scratch);
         }
         self.used_scratch = true;
@@ -196,7 +203,7 @@ impl<'a> Work<'a> {
     fn mark_scratch(&mut self) {
         if let Some(scratch) = self.scratch.as_ref().filter(|_| self.used_scratch) {
             // Only this stream has used it, so there is nothing to wait for and nothing can fail.
-            let _ = ordering::submit(&self.stream, &[scratch.write()], || Ok(()));
+            let _ = submit(&self.stream, &[scratch.write()], || Ok(()));
         }
     }
 
@@ -235,15 +242,14 @@ impl<'a> Work<'a> {
     /// Checks the buffers, then runs `enqueue` with the compute stream ordered after their other uses.
     pub fn submit<T>(&self, uses: &[Use<'_>], enqueue: impl FnOnce(RawStream) -> Result<T>) -> Result<T> {
         self.check(uses, false)?;
-        ordering::submit(&self.stream, uses, || enqueue(self.stream.raw()))
+        submit(&self.stream, uses, || enqueue(self.stream.raw()))
     }
 
     /// [`Work::submit`] for the application's own code. It may make calls, but none that needs this context.
     pub fn lend<T>(&self, uses: &[Use<'_>], block: impl FnOnce(RawStream) -> Result<T>) -> Result<T> {
         self.check(uses, false)?;
         self.context.lent_to.store(Caller::current().id, Relaxed);
-        self.stream.expose();
-        ordering::lend(&self.stream, uses, || block(self.stream.raw()))
+        lend(&self.stream, uses, || block(self.stream.raw()))
     }
 
     /// Completes when the work now on `stream` has finished.

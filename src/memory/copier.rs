@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
+use super::{Chunk, Memory, PIECE};
 use crate::backend::{Span, StreamPriority, Transfer};
 use crate::error::Result;
-use crate::memory::{Chunk, Memory, PIECE, Stream};
+use crate::stream::Stream;
 
 /// Enough that one thread's gathering of small buffers overlaps another's copy.
 const STREAMS: usize = 4;
@@ -17,7 +18,7 @@ const ENGINE_BYTES: u64 = 512 << 10;
 
 /// The bytes of one shard or tensor: ranges of one device, to be taken in order.
 #[derive(Clone, Copy)]
-pub(super) struct Gather<'a> {
+pub(crate) struct Gather<'a> {
     pub device: usize,
     pub spans: &'a [Span],
     pub bytes: u64,
@@ -25,20 +26,20 @@ pub(super) struct Gather<'a> {
 
 /// Where a run of a file's bytes goes.
 #[derive(Clone, Copy)]
-pub(super) struct Target {
+pub(crate) struct Target {
     pub device: usize,
     pub span: Span,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Route {
+pub(crate) enum Route {
     WithinDevice,
     AcrossBus,
 }
 
 /// The streams on which checkpoints copy. They are ordered with nothing else: their users hold the cut, or
 /// touch memory that nobody else knows of.
-pub(super) struct Copier {
+pub(crate) struct Copier {
     memory: Arc<Memory>,
     streams: Vec<Mutex<Vec<Arc<Stream>>>>,
     next: AtomicUsize,
@@ -175,7 +176,7 @@ impl<I: Iterator<Item = Target>> Cursor<I> {
 }
 
 /// Enqueues copies in as few calls as is quickest.
-pub(super) fn enqueue(stream: &Stream, copies: impl Iterator<Item = Transfer>, route: Route) -> Result<()> {
+pub(crate) fn enqueue(stream: &Stream, copies: impl Iterator<Item = Transfer>, route: Route) -> Result<()> {
     let mut joined: Vec<Transfer> = Vec::with_capacity(copies.size_hint().0);
     for copy in copies.filter(|copy| copy.bytes > 0) {
         match joined.last_mut() {

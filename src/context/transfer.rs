@@ -3,24 +3,21 @@
 //! Ordinary memory goes through pinned chunks. One core cannot fill the bus, so a large transfer is shared
 //! among a few threads, each copying one chunk while the device copies its other.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use super::{Buffer, Chunk, PIECE, PinnedBuffer, Stream, Work, submit};
+use super::Work;
 use crate::backend::{Span, Transfer};
 use crate::error::{Error, Result, ensure};
+use crate::memory::{Buffer, Chunk, PIECE, PinnedBuffer, submit};
+use crate::parallel::cores;
+use crate::stream::Stream;
 
 /// A thread is worth starting for this much.
 const SHARE: u64 = 16 << 20;
 const MOST_THREADS: usize = 12;
-
-pub(crate) fn cores() -> usize {
-    static CORES: LazyLock<usize> =
-        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-    *CORES
-}
 
 /// Host memory that several threads can read piece by piece.
 pub(crate) trait HostSource: Sync {
