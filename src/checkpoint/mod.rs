@@ -3,6 +3,7 @@
 //! Checkpoints are taken and restored through a [`Scope`](crate::Scope). The functions here work on a
 //! checkpoint directory alone, with no device and no runtime.
 
+mod admission;
 mod engine;
 mod export;
 mod history;
@@ -36,6 +37,8 @@ pub use crate::store::fs::faults;
 pub use crate::store::inspect::{Generation, generations, keep};
 pub use crate::store::verify::{Damage, Verification, VerifyOptions, verify, verify_with};
 pub(crate) use engine::Engine;
+#[cfg(feature = "grpc")]
+pub(crate) use options::Requester;
 pub use options::{CheckpointOptions, RestoreOptions, SuspendLevel, SuspendOptions};
 pub use results::{CheckpointResult, PendingCheckpoint, RestoreResult, SnapshotTier};
 pub use schedule::PeriodicCheckpoints;

@@ -15,10 +15,6 @@ pub(super) const RETAINED: usize = 2;
 /// What every operation that takes the cut can be told.
 #[derive(Clone, Default)]
 pub(crate) struct Control {
-    /// Nobody chose the moment of this checkpoint, so it may fall while the program is closing its buffers.
-    pub unattended: bool,
-    /// It fails as cancelled if something in the scope has just been closed.
-    pub can_wait: bool,
     pub timeout: Option<Duration>,
     pub progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
     give_up: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
@@ -88,6 +84,25 @@ macro_rules! progress_option {
     };
 }
 
+/// Who asked for a checkpoint. Only the program knows that the moment is a good one, so the others are refused
+/// where it may still be starting, or already closing its buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Requester {
+    Program,
+    /// Through the control server. With `continuing`, it must follow a generation that the scope wrote or
+    /// restored from.
+    #[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+    Operator {
+        continuing: bool,
+    },
+    /// The clock. While it `can_wait`, a recent close in the scope cancels it, and it is tried again.
+    Timer {
+        can_wait: bool,
+    },
+    /// The end of the process.
+    Termination,
+}
+
 /// How to write a checkpoint.
 #[derive(Clone, Debug)]
 pub struct CheckpointOptions {
@@ -95,10 +110,7 @@ pub struct CheckpointOptions {
     pub(crate) overwrite: bool,
     /// With `None`, a final checkpoint or one from outside goes on as the directory's newest generation did.
     pub(crate) retain: Option<usize>,
-    /// An operator asked for it, who cannot know whether the program has started yet.
-    pub(crate) from_outside: bool,
-    /// It must follow a generation that the scope wrote or restored from.
-    pub(crate) continuing: bool,
+    pub(crate) requester: Requester,
     pub(crate) keep: bool,
     pub(crate) incremental: bool,
     pub(crate) owner_only: bool,
@@ -112,8 +124,7 @@ impl Default for CheckpointOptions {
             control: Control::default(),
             overwrite: false,
             retain: None,
-            from_outside: false,
-            continuing: false,
+            requester: Requester::Program,
             keep: false,
             incremental: true,
             owner_only: true,

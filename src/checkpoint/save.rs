@@ -1,11 +1,11 @@
 //! A checkpoint: cut, snapshot, write, commit.
 
-use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::admission::{Admitted, check_content};
 use super::engine::{Engine, ScopeState};
 use super::history::Base;
 use super::layout::{Layout, ShardState};
@@ -79,29 +79,6 @@ impl Engine {
         let (save, engine) = (save.inspect_err(|it| self.counters.fail(it))?, self.clone());
         Ok(in_background(move || save.finish().inspect_err(|it| engine.counters.fail(it))))
     }
-
-    /// Fails now if a checkpoint to this directory would be refused later, when nobody is there to see it.
-    pub(super) fn check_directory(
-        &self,
-        scope: &ScopeState,
-        directory: &Path,
-        options: &CheckpointOptions,
-    ) -> Result<()> {
-        let _lock = self.lock(scope, &options.control)?;
-        self.open_writer(scope, directory, options).map(drop)
-    }
-
-    fn open_writer(
-        &self,
-        scope: &ScopeState,
-        directory: &Path,
-        options: &CheckpointOptions,
-    ) -> Result<(Writer, Option<Id>)> {
-        options.validate()?;
-        let writer = Writer::open(directory, options.access(), &self.sweeper)?;
-        let previous = writer.check_lineage(|id| scope.history.lock().known.contains(&id));
-        Ok((writer, if options.overwrite { previous.unwrap_or(None) } else { previous? }))
-    }
 }
 
 /// Runs `work` on a thread of its own. A failure is logged as well, since nobody has to look at the future.
@@ -148,24 +125,7 @@ impl Save {
         started: Instant,
     ) -> Result<Save> {
         let (prefix, names) = (&*scope.prefix, &engine.memory.shared.names);
-        ensure!(
-            options.control.deadline.is_some() || !scope.last.lock().has_begun(),
-            Checkpoint,
-            "this scope's final checkpoint has been asked for, and none may follow it"
-        );
-        let (writer, previous) = engine.open_writer(scope, directory, options)?;
-        ensure!(
-            !options.continuing || previous.is_some(),
-            Checkpoint,
-            "the process has not yet saved to {} or restored from it, so it may not have finished starting; \
-             nothing was saved",
-            writer.root.display()
-        );
-        let goes_on = options.from_outside || options.control.deadline.is_some();
-        let retain = options
-            .retain
-            .or_else(|| goes_on.then(|| writer.last_retain())?)
-            .filter(|&count| count != RETAINED);
+        let Admitted { writer, previous, retain } = engine.admit(scope, directory, options)?;
         let mut base = scope.history.lock().base(&writer.root);
         let had_buffers = !base.layout.slots.is_empty();
         // Done again under the cut, by when there is usually nothing left to do.
@@ -188,24 +148,7 @@ impl Save {
         drop(membership);
         base.layout.follow(&buffer_list);
         scope.check_open()?;
-        let (control, shrinking) = (&options.control, scope.is_shrinking());
-        ensure!(!(control.can_wait && shrinking), Cancelled, "part of the scope has just been closed");
-        ensure!(
-            !(control.unattended && buffer_list.buffers.is_empty() && (had_buffers || shrinking)),
-            Checkpoint,
-            "every named buffer of the scope has been closed, so nothing is saved over its last generation; \
-             to save it empty, call checkpoint, or from outside set the overwrite option"
-        );
-        ensure!(
-            !(options.from_outside
-                && !options.overwrite
-                && buffer_list.buffers.is_empty()
-                && state.is_empty()),
-            Checkpoint,
-            "the scope has no named buffers and no state, so the process may be starting or ending; nothing was \
-             saved. Set the overwrite option to save it empty"
-        );
-        let retain = retain.and_then(NonZeroUsize::new);
+        check_content(scope, options, had_buffers, !buffer_list.buffers.is_empty(), !state.is_empty())?;
         let manifest =
             Manifest { id: writer.id, generation: writer.number, retain, state, ..engine.describe(prefix) };
 

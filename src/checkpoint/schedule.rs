@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::engine::{Engine, ScopeState};
-use super::options::Control;
+use super::options::{Control, Requester};
 use super::{CheckpointOptions, CheckpointResult, SuspendLevel, SuspendOptions};
 use crate::error::{ErrorKind, Result, ensure, err};
 
@@ -104,7 +104,6 @@ impl Engine {
         let (own, directory, mut options) = (periodic.clone(), directory.to_owned(), options.clone());
         let timer = own.timer.clone();
         options.control.also_give_up_if(move || timer.is_stopped());
-        options.control.unattended = true;
         self.watch_removals();
         // Nothing changes during a suspension, so one checkpoint of it is enough.
         let mut saved_suspension = None;
@@ -115,8 +114,9 @@ impl Engine {
             }
             let due = Instant::now();
             let outcome = loop {
-                options.control.can_wait = due.elapsed() < LONGEST_DELAY;
-                let waits = || options.control.can_wait && own.scope.is_shrinking();
+                let can_wait = due.elapsed() < LONGEST_DELAY;
+                options.requester = Requester::Timer { can_wait };
+                let waits = || can_wait && own.scope.is_shrinking();
                 if !waits() {
                     match engine.checkpoint_scope(&own.scope, &directory, &options) {
                         Err(error) if error.kind() == ErrorKind::Cancelled && waits() => {}

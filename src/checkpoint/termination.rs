@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use signal_hook::consts::SIGTERM;
 
 use super::engine::{Engine, ScopeState};
+use super::options::Requester;
 use super::save::in_background;
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint};
 use crate::error::{Error, Result, ensure, err};
@@ -67,7 +68,7 @@ impl ScopeState {
         let Final::Armed(_, engine, directory, limit, options) = &*last else { return };
         let (engine, scope, directory) = (engine.clone(), self.clone(), directory.clone());
         let (deadline, mut options) = (Instant::now() + LONGEST.min(*limit), options.clone());
-        (options.control.deadline, options.control.unattended) = (Some(deadline), true);
+        (options.control.deadline, options.requester) = (Some(deadline), Requester::Termination);
         // A little short of the deadline, so that the error names who held it up.
         options.control.timeout.get_or_insert(LONGEST.min(*limit).mul_f64(0.95));
         self.timers.lock().iter().for_each(|timer| timer.stop());

@@ -16,7 +16,8 @@ impl CedanaGpu for Arc<Operations> {
         request: Request<CheckpointRequest>,
     ) -> Result<Response<CheckpointResponse>, Status> {
         let directory = request.into_inner().directory;
-        let mut call = Operations::checkpoint(self, directory, String::new(), CheckpointOptions::new())?;
+        let mut call =
+            Operations::checkpoint(self, directory, String::new(), false, CheckpointOptions::new())?;
         let path = call.outcome().await?.path;
         Ok(Response::new(CheckpointResponse {
             success: true,

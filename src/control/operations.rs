@@ -18,7 +18,7 @@ use tonic::{Code, Status};
 use super::proto::v1;
 use super::root::Root;
 use crate::checkpoint::{
-    CheckpointOptions, CheckpointResult, Progress, RestoreOptions, RestoreResult, SuspendLevel,
+    CheckpointOptions, CheckpointResult, Progress, Requester, RestoreOptions, RestoreResult, SuspendLevel,
     SuspendOptions, nothing_committed,
 };
 use crate::error::{Error, ErrorKind};
@@ -116,9 +116,10 @@ impl Operations {
         self: &Arc<Self>,
         directory: String,
         scope: String,
+        continuing: bool,
         mut options: CheckpointOptions,
     ) -> Result<Call<CheckpointResult>, Status> {
-        (options.from_outside, options.control.unattended) = (true, !options.overwrite);
+        options.requester = Requester::Operator { continuing };
         self.start("checkpoint", directory, move |this, operation| {
             let options = options.give_up_if(operation.give_up()).progress(operation.listener());
             let directory = this.root.resolve(&operation.directory)?;

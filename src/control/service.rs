@@ -41,8 +41,8 @@ impl Control for Arc<Operations> {
         let mut options = CheckpointOptions::new().overwrite(request.overwrite).keep(request.keep);
         options.control.timeout = request.cut_timeout_ms.map(Duration::from_millis);
         options.retain = request.retain.map(|generations| generations as usize);
-        options.continuing = request.continuing;
-        let call = Operations::checkpoint(self, request.directory, request.scope, options)?;
+        let call =
+            Operations::checkpoint(self, request.directory, request.scope, request.continuing, options)?;
         Ok(report(call, |step| {
             let event = match step {
                 Step::Moving(progress) => Event::Progress(progress),
