@@ -234,7 +234,6 @@ pub enum SuspendLevel {
 pub struct SuspendOptions {
     pub(crate) control: Control,
     pub(crate) resume_on_demand: bool,
-    pub(crate) like_a_gpu: bool,
 }
 
 impl SuspendOptions {
@@ -243,12 +242,5 @@ impl SuspendOptions {
     /// Has the first caller who needs a device resume the runtime, rather than wait for someone else to.
     pub fn resume_on_demand(self, resume_on_demand: bool) -> Self {
         Self { resume_on_demand, ..self }
-    }
-
-    /// Has the host back end move its memory as a GPU does, so that tests can follow that path anywhere.
-    #[cfg(feature = "testing")]
-    #[doc(hidden)]
-    pub fn like_a_gpu(self) -> Self {
-        Self { like_a_gpu: true, ..self }
     }
 }

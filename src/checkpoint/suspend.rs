@@ -8,7 +8,6 @@ use super::engine::Engine;
 use super::locks::{LockTarget, PATIENCE};
 use super::parked::Parked;
 use super::{SuspendLevel, SuspendOptions};
-use crate::backend::Backend;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::gate::{Cut, Reach, fresh_id};
 
@@ -20,7 +19,7 @@ pub(super) struct Suspension {
     /// Tells this request to suspend from any other.
     pub id: u64,
     level: SuspendLevel,
-    /// `None` on the host back end, whose memory stays where it is.
+    /// `None` until a place for the memory has been found.
     pub parked: Option<Arc<Parked>>,
     /// The driver has given up the process's GPUs.
     pub released: bool,
@@ -37,7 +36,6 @@ impl Engine {
         let _paused = self.arrive()?;
         let give_up = || self.check_open().and_then(|()| options.control.check_waiting());
         give_up()?;
-        let moves = self.driver().backend() == Backend::Cuda || options.like_a_gpu;
         if level == SuspendLevel::Full {
             self.driver().check_release_process()?;
         }
@@ -49,7 +47,7 @@ impl Engine {
         let before = self.suspension.lock().clone();
         let blank = Suspension { id: 0, level: SuspendLevel::Memory, parked: None, released: false };
         let mut now = Suspension { id: fresh_id(), ..before.clone().unwrap_or(blank) };
-        let outcome = self.go_down(&mut now, level, moves);
+        let outcome = self.go_down(&mut now, level);
         if let Err(error) = &outcome {
             if before.is_some() {
                 // It stays as it was, unless the driver now has to be asked for the process back.
@@ -67,16 +65,16 @@ impl Engine {
         outcome.map_err(|error| refused(&error, "stuck halfway to suspended; call resume"))
     }
 
-    fn go_down(&self, suspension: &mut Suspension, level: SuspendLevel, moves: bool) -> Result<()> {
+    fn go_down(&self, suspension: &mut Suspension, level: SuspendLevel) -> Result<()> {
         if !self.gate().is_suspended() {
             self.drain()?;
             // Futures are completed from what is known to have finished while the driver is out of bounds.
             self.memory.open_heaps().try_for_each(|heap| heap.drain_own())?;
         }
-        if moves && suspension.parked.is_none() {
+        if suspension.parked.is_none() {
             suspension.parked.insert(Arc::new(Parked::plan(self)?)).move_out(self)?;
         }
-        if moves && level == SuspendLevel::Full && !suspension.released {
+        if level == SuspendLevel::Full && !suspension.released {
             // A failure may leave the process locked, which asking for it back undoes.
             suspension.released = true;
             self.driver().release_process()?;

@@ -5,10 +5,6 @@ use ctxpool::checkpoint::{RestoreOptions, SuspendLevel, SuspendOptions};
 
 use super::*;
 
-fn park(rig: &Rig, level: SuspendLevel) -> Result<()> {
-    rig.suspend_with(level, &SuspendOptions::new().like_a_gpu())
-}
-
 /// Buffers in several pieces of backing, one of them across two, with gaps between them.
 fn scatter(rig: &Rig) -> impl Fn() {
     let gaps = [63 << 20, 1000, 130 << 20];
@@ -39,7 +35,7 @@ fn suspending_frees_the_memory_and_resuming_brings_it_all_back(backend: Backend)
     let mut pins = Vec::new();
     for _ in 0..3 {
         let before = rig.faults.calls_to("pin");
-        (0..2).for_each(|_| park(&rig, SuspendLevel::Memory).unwrap());
+        (0..2).for_each(|_| rig.suspend(SuspendLevel::Memory).unwrap());
         pins.push(rig.faults.calls_to("pin") - before);
         assert_eq!((rig.faults.mapped_bytes(0), rig.suspend_level()), (0, Some(SuspendLevel::Memory)));
         rig.resume().unwrap();
@@ -63,7 +59,7 @@ fn threads_at_work_lose_nothing_to_suspensions(backend: Backend) {
         let cycle = |_| {
             let before = rounds.load(SeqCst);
             eventually(|| rounds.load(SeqCst) > before + 3);
-            park(&rig, SuspendLevel::Memory).and_then(|()| rig.resume())
+            rig.suspend(SuspendLevel::Memory).and_then(|()| rig.resume())
         };
         let outcome = (0..10).try_for_each(cycle);
         done.store(true, SeqCst);
@@ -76,7 +72,7 @@ fn a_checkpoint_while_suspended_makes_no_driver_call(backend: Backend) {
     let _check = scatter(&rig);
     rig.checkpoint(&directory).unwrap();
     rig.put("b2", &noise(9, 5000));
-    park(&rig, SuspendLevel::Memory).unwrap();
+    rig.suspend(SuspendLevel::Memory).unwrap();
     let calls = rig.faults.calls();
     assert_eq!(rig.checkpoint(&directory).unwrap().bytes_written, 5001);
     rig.export(directory.path().join("parked.safetensors")).unwrap();
@@ -95,7 +91,7 @@ fn a_checkpoint_while_suspended_makes_no_driver_call(backend: Backend) {
 fn a_resume_that_finds_the_memory_taken_can_be_tried_again(backend: Backend) {
     let rig = Rig::on(backend);
     let check = scatter(&rig);
-    park(&rig, SuspendLevel::Memory).unwrap();
+    rig.suspend(SuspendLevel::Memory).unwrap();
     rig.faults.set_free_memory(0, 100 << 20);
     assert_fails(rig.resume(), ErrorKind::OutOfMemory, "100 MiB free");
     rig.faults.heal();
@@ -107,11 +103,11 @@ fn a_resume_that_finds_the_memory_taken_can_be_tried_again(backend: Backend) {
 }
 
 #[test]
-fn on_the_host_a_suspension_only_holds_the_callers() {
+fn on_the_host_a_suspension_unmaps_and_holds_the_callers() {
     let (rig, directory) = (Rig::on(Backend::Host), in_memory());
     rig.put("a", &[1]);
     rig.suspend(SuspendLevel::Full).unwrap();
-    assert_eq!((rig.faults.calls_to("unmap"), rig.faults.calls_to("release_process")), (0, 0));
+    assert_eq!((rig.faults.calls_to("unmap"), rig.faults.calls_to("release_process")), (1, 1));
     let brief = Duration::from_millis(20);
     let acquired = rig.pool.acquire_with(&Owner::this_thread(), &AcquireOptions::new().timeout(brief));
     assert_fails(acquired, ErrorKind::PoolTimeout, "suspended");
@@ -138,7 +134,7 @@ fn a_suspension_that_fails_at_any_step_leaves_the_runtime_running() {
     let steps = [("check_release_process", 1), ("pin", 1), ("copy", 2), ("unmap", 3), ("release_process", 1)];
     for (method, nth) in steps {
         rig.faults.fail_nth_call_to(method, nth, ErrorKind::Unsupported);
-        assert_fails(park(&rig, SuspendLevel::Full), ErrorKind::Unsupported, method);
+        assert_fails(rig.suspend(SuspendLevel::Full), ErrorKind::Unsupported, method);
         assert_eq!(rig.suspend_level(), None);
         check();
     }
@@ -148,8 +144,8 @@ fn a_suspension_that_fails_at_any_step_leaves_the_runtime_running() {
 fn when_the_driver_cannot_take_the_process_back_the_parked_data_can_still_be_saved() {
     let (rig, directory) = (Rig::on(Backend::Host), in_memory());
     rig.put("a", &noise(1, 5000));
-    park(&rig, SuspendLevel::Memory).unwrap();
-    park(&rig, SuspendLevel::Full).unwrap();
+    rig.suspend(SuspendLevel::Memory).unwrap();
+    rig.suspend(SuspendLevel::Full).unwrap();
     rig.faults.set_free_memory(0, 1 << 20);
     assert_fails(rig.resume(), ErrorKind::OutOfMemory, "stays suspended");
     rig.faults.heal();
@@ -172,7 +168,7 @@ fn a_suspension_waits_for_a_checkpoint_that_still_needs_the_device() {
     let slow = SlowDisk::at(&directory);
     let pending = rig.checkpoint_async(&directory).unwrap();
     std::thread::scope(|threads| {
-        threads.spawn(|| park(&rig, SuspendLevel::Full).unwrap());
+        threads.spawn(|| rig.suspend(SuspendLevel::Full).unwrap());
         std::thread::sleep(Duration::from_millis(30));
         drop(slow);
     });
@@ -185,7 +181,7 @@ fn a_suspension_waits_for_a_checkpoint_that_still_needs_the_device() {
 fn a_caller_resumes_on_demand_once_there_is_room() {
     let rig = Rig::on(Backend::Host);
     rig.put("a", &[1]);
-    rig.suspend_with(SuspendLevel::Full, &SuspendOptions::new().like_a_gpu().resume_on_demand(true)).unwrap();
+    rig.suspend_with(SuspendLevel::Full, &SuspendOptions::new().resume_on_demand(true)).unwrap();
     rig.faults.fail_nth_call_to("reclaim_process", 1, ErrorKind::OutOfMemory);
     rig.expect("a", &[1]);
     assert_eq!((rig.suspend_level(), rig.faults.calls_to("reclaim_process")), (None, 2));
@@ -213,11 +209,10 @@ fn state_that_needs_a_lease_fails_at_once_while_suspended_unless_that_ends_on_de
     let inner = Arc::downgrade(&rig);
     let lease = move || inner.upgrade().unwrap().pool.acquire(&Owner::this_thread()).map(drop);
     rig.register("state", Arc::new(Callback(lease))).unwrap();
-    park(&rig, SuspendLevel::Memory).unwrap();
+    rig.suspend(SuspendLevel::Memory).unwrap();
     assert_fails(rig.checkpoint(&directory), ErrorKind::Checkpoint, "a callback cannot use the device");
     rig.resume().unwrap();
 
-    rig.suspend_with(SuspendLevel::Memory, &SuspendOptions::new().like_a_gpu().resume_on_demand(true))
-        .unwrap();
+    rig.suspend_with(SuspendLevel::Memory, &SuspendOptions::new().resume_on_demand(true)).unwrap();
     assert_eq!((rig.checkpoint(&directory).unwrap().buffers, rig.suspend_level()), (1, None));
 }

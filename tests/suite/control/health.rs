@@ -1,6 +1,6 @@
 //! Health, asked for in the process.
 
-use ctxpool::checkpoint::{SuspendLevel, SuspendOptions};
+use ctxpool::checkpoint::SuspendLevel;
 use ctxpool::testing::Faults;
 use ctxpool::{Backend, DType, DeviceState, Runtime};
 
@@ -18,7 +18,7 @@ fn health_opens_no_device_and_asks_nothing_of_a_suspended_driver(backend: Backen
 
     gpu.allocate("weights", 0, DType::F32, &[4]).unwrap();
     assert_eq!(gpu.health().devices[0].state, DeviceState::Ready);
-    gpu.suspend_with(SuspendLevel::Memory, &SuspendOptions::new().like_a_gpu()).unwrap();
+    gpu.suspend(SuspendLevel::Memory).unwrap();
     let (calls, health) = (faults.calls(), gpu.health());
     assert_eq!(
         (health.suspended, health.devices[0].state),
@@ -35,8 +35,7 @@ fn health_answers_while_a_suspension_is_stuck_in_the_driver() {
     gpu.allocate("weights", 0, DType::F32, &[4]).unwrap();
     faults.hold("release_process");
     std::thread::scope(|threads| {
-        let suspending =
-            threads.spawn(|| gpu.suspend_with(SuspendLevel::Full, &SuspendOptions::new().like_a_gpu()));
+        let suspending = threads.spawn(|| gpu.suspend(SuspendLevel::Full));
         eventually(|| faults.calls_to("release_process") == 1);
         let (health, was_stuck) = (gpu.health(), !suspending.is_finished());
         faults.heal();
