@@ -1,6 +1,8 @@
 //! The one error type. Its kind says whose fault it is; its message gives the numbers and the next step.
 
+use std::any::Any;
 use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 /// The result of any ctxpool call.
@@ -46,6 +48,7 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     detail: Detail,
+    attachment: Option<AssertUnwindSafe<Arc<dyn Any + Send + Sync>>>,
 }
 
 /// What the crate's own retry loops need to know about an error.
@@ -59,6 +62,13 @@ pub(crate) enum Detail {
         device: usize,
         bytes: u64,
     },
+    /// So could freeing `bytes` of pinned host memory. It was asked for through `device`.
+    HostShortage {
+        device: usize,
+        bytes: u64,
+    },
+    /// So could waking the regions that are attached.
+    Evicted,
 }
 
 impl Error {
@@ -73,11 +83,26 @@ impl Error {
     }
 
     pub(crate) fn detailed(kind: ErrorKind, message: impl Into<String>, detail: Detail) -> Self {
-        Self(Arc::new(Inner { kind, message: message.into(), detail }))
+        Self(Arc::new(Inner { kind, message: message.into(), detail, attachment: None }))
     }
 
     pub(crate) fn detail(&self) -> Detail {
         self.0.detail
+    }
+
+    /// The same error, with something that a layer above this module will look for.
+    pub(crate) fn attach(&self, value: impl Any + Send + Sync) -> Self {
+        let (Inner { kind, message, detail, .. }, value) = (&*self.0, Arc::new(value) as _);
+        Self(Arc::new(Inner {
+            kind: *kind,
+            message: message.clone(),
+            detail: *detail,
+            attachment: Some(AssertUnwindSafe(value)),
+        }))
+    }
+
+    pub(crate) fn attachment<T: Any>(&self) -> Option<&T> {
+        self.0.attachment.as_ref()?.0.downcast_ref()
     }
 
     /// The same error, with what was being done put in front.
@@ -86,7 +111,7 @@ impl Error {
     }
 
     /// Turns the payload of a caught panic into an error.
-    pub(crate) fn from_panic(payload: &(dyn std::any::Any + Send)) -> Self {
+    pub(crate) fn from_panic(payload: &(dyn Any + Send)) -> Self {
         let text = payload.downcast_ref::<&str>().copied();
         let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
         Self::new(ErrorKind::Internal, format!("panic: {}", text.unwrap_or("no message")))

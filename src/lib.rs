@@ -9,6 +9,8 @@
 mod dtype;
 mod error;
 mod parallel;
+mod prefix;
+mod sync;
 
 // Each module imports only from those above it.
 mod backend;
@@ -24,6 +26,8 @@ mod context;
 mod compute;
 
 mod store;
+
+mod residency;
 
 mod pool;
 
@@ -56,9 +60,9 @@ pub use coordinator::{
 };
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{Buffer, Device, MemoryStats, PeerAccess, PinnedBuffer};
+pub use memory::{Buffer, Device, MemoryStats, PeerAccess, PinnedBuffer, Residency, ResidencyStats};
 pub use pool::{Acquire, AcquireOptions, Affinity, Context, Lease, Owner, Pool, PoolOptions, PoolStats};
-pub use runtime::{Builder, DeviceHealth, DeviceState, Health, LibraryVersion, Runtime, Scope};
+pub use runtime::{Builder, DeviceHealth, DeviceState, Health, LibraryVersion, Runtime, Scope, ScopeOptions};
 pub use stream::Completion;
 
 /// The manual's Rust examples, as doc tests.

@@ -262,6 +262,7 @@ impl Driver for Faulty {
         fn synchronize_device(device: usize) -> (), on device;
         fn reserve(device: usize, hint: u64, bytes: u64) -> u64, on device;
         fn unreserve(device: usize, range: Span);
+        fn remap(device: usize, from: Span, to: u64) -> (), on device;
         fn pin(device: usize, range: Span) -> (), on device;
         fn unpin(device: usize, range: Span);
         fn can_access_peer(from: usize, to: usize) -> bool, on from;
@@ -270,6 +271,7 @@ impl Driver for Faulty {
         fn create_stream(device: usize, priority: StreamPriority) -> RawStream, on device;
         fn destroy_stream(stream: RawStream);
         fn synchronize_stream(stream: RawStream) -> (), on stream.device;
+        fn is_idle(stream: RawStream) -> bool, on stream.device;
         fn create_event(device: usize, timed: bool) -> RawEvent, on device;
         fn destroy_event(event: RawEvent);
         fn record(event: RawEvent, stream: RawStream) -> (), on stream.device;

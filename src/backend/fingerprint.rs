@@ -10,11 +10,23 @@ use super::Span;
 
 pub(super) const WORD: u64 = 16;
 
-/// The fingerprint of one range that is in host memory. Needs no driver.
-pub(crate) fn fingerprint_on_host(bytes: &[u8]) -> u128 {
-    let mut sum = Sum::default();
-    sum.add_range(bytes, 0);
-    sum.finish(Sum::of_lengths(&[Span { address: 0, bytes: bytes.len() as u64 }]))
+/// The fingerprint of one range that is in host memory, taken piece by piece. Needs no driver.
+#[derive(Default)]
+pub(crate) struct HostFingerprint {
+    sum: Sum,
+    bytes: u64,
+}
+
+impl HostFingerprint {
+    /// Every piece but the last is whole words.
+    pub fn add(&mut self, piece: &[u8]) {
+        self.sum.add_range(piece, self.bytes / WORD);
+        self.bytes += piece.len() as u64;
+    }
+
+    pub fn finish(&self) -> u128 {
+        self.sum.finish(Sum::of_lengths(&[Span { address: 0, bytes: self.bytes }]))
+    }
 }
 
 /// A partial fingerprint.

@@ -9,7 +9,7 @@ mod poison;
 mod tests;
 mod types;
 
-pub(crate) use fingerprint::fingerprint_on_host;
+pub(crate) use fingerprint::HostFingerprint;
 pub(crate) use maths::*;
 pub(crate) use poison::Poison;
 pub(crate) use types::*;
@@ -83,6 +83,11 @@ pub(crate) trait Driver: Compute + Send + Sync + 'static {
     fn map(&self, device: usize, range: Span) -> Result<()>;
     /// Frees exactly what one `map` call backed. No work on it is in flight.
     fn unmap(&self, device: usize, range: Span) -> Result<()>;
+    /// Moves what one `map` call backed to the address `to`, with its content undefined. No work on it is
+    /// in flight. After a failure nothing is mapped at `to`, and `from` may be mapped or not.
+    fn remap(&self, device: usize, from: Span, to: u64) -> Result<()> {
+        self.unmap(device, from).and_then(|()| self.map(device, Span { address: to, ..from }))
+    }
     /// Page-locks whole pages of host memory for every device. `device` is any open one.
     fn pin(&self, device: usize, range: Span) -> Result<()>;
     /// Undoes one `pin` call.
@@ -102,6 +107,8 @@ pub(crate) trait Driver: Compute + Send + Sync + 'static {
     fn destroy_stream(&self, stream: RawStream);
     /// Waits for everything enqueued so far.
     fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
+    /// Whether everything enqueued so far has finished.
+    fn is_idle(&self, stream: RawStream) -> Result<bool>;
     /// Makes an event. Only a `timed` one works with `elapsed`.
     fn create_event(&self, device: usize, timed: bool) -> Result<RawEvent>;
     /// Destroys an event. Waits that are already enqueued still hold.

@@ -26,7 +26,7 @@ impl Engine {
         directory: &Path,
         options: &CheckpointOptions,
     ) -> Result<()> {
-        let _lock = self.lock(scope, &options.control)?;
+        let _lock = self.lock(scope, &options.control.afresh())?;
         self.open_writer(scope, directory, options).map(drop)
     }
 

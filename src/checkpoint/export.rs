@@ -1,10 +1,11 @@
 //! A scope's buffers as one safetensors file, for other tools.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::CheckpointOptions;
 use super::engine::Engine;
-use super::locks::PATIENCE;
+use super::quiesce::Intent;
 use super::results::ProgressTracker;
 use super::snapshot::Snapshot;
 use crate::backend::Span;
@@ -28,7 +29,8 @@ impl Engine {
         let stem = format!(".ctxpool-export-{:08x}-", crc_fast::crc32_iscsi(name));
         let _exporting = clear_drafts(folder, &stem);
         let draft = folder.join(format!("{stem}{:016x}", rand::random::<u64>()));
-        let outcome = self.write_export(prefix, &draft, options).and_then(|()| Ok(fs::rename(&draft, path)?));
+        let outcome =
+            self.write_export(prefix, &draft, &options.afresh()).and_then(|()| Ok(fs::rename(&draft, path)?));
         outcome.inspect_err(|_| _ = fs::remove_file(&draft))?;
         Ok(fs::sync_dir(folder)?)
     }
@@ -36,10 +38,10 @@ impl Engine {
     fn write_export(&self, prefix: &str, path: &Path, options: &CheckpointOptions) -> Result<()> {
         let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);
         let _lock = self.lock(&scope, &options.control)?;
-        let mut quiesced = self.hold(&scope, &options.control)?;
+        let mut quiesced = self.quiesce(&scope, &options.control)?;
         self.check_whole(prefix)?;
-        quiesced.drain(self)?;
-        quiesced.freeze(self);
+        quiesced.drain(Intent::Read, &options.control)?;
+        quiesced.freeze();
         let mut buffers = scope.history.lock().buffer_list(&self.memory.shared.names, prefix).buffers.clone();
         scope.check_open()?;
 
@@ -53,7 +55,14 @@ impl Engine {
             bytes: it.bytes,
         });
         let gathers: Vec<Gather> = gathers.collect();
-        let snapshot = Snapshot::take(self, &quiesced, &gathers, Vec::new(), options)?;
+        let snapshot = Snapshot::take(
+            self,
+            &quiesced,
+            &gathers,
+            buffers.iter().map(|it| it.group),
+            Vec::new(),
+            options,
+        )?;
         let _quiesced = (snapshot.tier(&gathers) == super::SnapshotTier::WriteThrough).then_some(quiesced);
 
         let tensors = buffers.iter().map(|it| Tensor {
@@ -63,12 +72,16 @@ impl Engine {
             bytes: it.bytes,
         });
         let header = safetensors::render(&tensors.collect::<Vec<_>>())?;
-        let tracker =
-            ProgressTracker::new(&options.control, self.gate(), buffers.iter().map(|it| it.bytes).sum());
+        let tracker = ProgressTracker::new(
+            &options.control,
+            self.gate(),
+            &scope.prefix,
+            buffers.iter().map(|it| it.bytes).sum(),
+        );
         let mut output = Output::create(path, options.access(), header.len() as u64 + tracker.total())?;
         output.append(&header)?;
         for (index, &gather) in gathers.iter().enumerate() {
-            snapshot.read(self, index, gather, &mut |piece| {
+            snapshot.read(index, gather, &mut |piece| {
                 output.append(piece)?;
                 tracker.add(piece.len())
             })?;
@@ -88,7 +101,7 @@ fn clear_drafts(folder: &Path, stem: &str) -> Option<Lock> {
     }
     for _ in 0..200 {
         match lock(false)? {
-            None => std::thread::sleep(PATIENCE),
+            None => std::thread::sleep(Duration::from_millis(5)),
             shared => return shared,
         }
     }

@@ -74,8 +74,13 @@ impl History {
 }
 
 fn describes(record: &BufferRecord, buffer: &Buffer) -> bool {
-    (record.address, record.device, record.dtype, &record.shape[..])
-        == (buffer.span().address, buffer.device(), buffer.dtype(), buffer.shape())
+    (record.address, record.device, record.group, record.dtype, &record.shape[..])
+        == (buffer.span().address, buffer.device(), group(buffer), buffer.dtype(), buffer.shape())
+}
+
+/// Its region's id, or 0. A shard is read from one place, and each region may be in another.
+fn group(buffer: &Buffer) -> u64 {
+    buffer.region().map_or(0, |region| region.id)
 }
 
 fn record(name: &str, buffer: &Buffer) -> Arc<BufferRecord> {
@@ -86,5 +91,6 @@ fn record(name: &str, buffer: &Buffer) -> Arc<BufferRecord> {
         device: buffer.device(),
         address: buffer.span().address,
         bytes: buffer.size_bytes(),
+        group: group(buffer),
     })
 }

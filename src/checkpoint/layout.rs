@@ -24,7 +24,7 @@ const SHARDS_WANTED: u64 = 64;
 const MIN_SHARD_BYTES: u64 = 1 << 20;
 /// Roughly the most header that packing puts in one shard.
 const HEADER_BYTES: u64 = 1 << 20;
-/// Once a device has more shards than this that are under a quarter full, they are merged.
+/// Once a device or group has more shards than this that are under a quarter full, they are merged.
 const MAX_SCRAPS: usize = 32;
 
 /// A scope's named buffers, in order of device and address.
@@ -61,6 +61,11 @@ impl ShardPart {
         (0..count).map(|index| ShardPart { buffer: buffer.clone(), offset: index * SHARD_BYTES })
     }
 
+    /// Parts share a shard only if this is the same.
+    fn home(&self) -> (usize, u64) {
+        (self.buffer.device, self.buffer.group)
+    }
+
     fn is_range(&self) -> bool {
         self.buffer.bytes > WHOLE_BYTES
     }
@@ -88,7 +93,7 @@ impl ShardPart {
     }
 }
 
-/// The parts of one file, all on one device.
+/// The parts of one file, all on one device and in one group.
 pub(super) struct Shard {
     pub device: usize,
     parts: Vec<ShardPart>,
@@ -109,6 +114,10 @@ impl Shard {
             header_bytes: parts.iter().map(ShardPart::header_bytes).sum(),
             parts,
         })
+    }
+
+    pub fn group(&self) -> u64 {
+        self.parts[0].buffer.group
     }
 
     pub fn gather(&self) -> Gather<'_> {
@@ -209,10 +218,9 @@ impl Layout {
                     same.then(|| ShardPart { buffer: new.clone(), offset: *offset })
                 };
                 let parts: Option<Vec<ShardPart>> = slot.shard.parts.iter().map(current).collect();
-                let on_one_device = |parts: &Vec<ShardPart>| {
-                    parts.iter().all(|part| part.buffer.device == parts[0].buffer.device)
-                };
-                let Some(parts) = parts.filter(on_one_device) else { return false };
+                let in_one_home =
+                    |parts: &Vec<ShardPart>| parts.iter().all(|part| part.home() == parts[0].home());
+                let Some(parts) = parts.filter(in_one_home) else { return false };
                 placed.extend(parts.iter().map(|part| (Arc::as_ptr(&part.buffer), part.offset)));
                 slot.shard = Shard::new(parts);
                 true
@@ -233,9 +241,9 @@ impl Layout {
         let is_scrap = |shard: &Shard| {
             shard.bytes < target / 4 && shard.header_bytes < HEADER_BYTES / 4 && !shard.parts[0].is_range()
         };
-        let mut scraps: HashMap<usize, usize> = HashMap::new();
+        let mut scraps: HashMap<(usize, u64), usize> = HashMap::new();
         for slot in self.slots.iter().filter(|slot| is_scrap(&slot.shard)) {
-            *scraps.entry(slot.shard.device).or_default() += 1;
+            *scraps.entry(slot.shard.parts[0].home()).or_default() += 1;
         }
 
         let (mut steady, mut changing) = (Vec::new(), Vec::new());
@@ -252,15 +260,14 @@ impl Layout {
                 let steady: u64 = spans.filter(|(index, _)| is_steady(*index)).map(|(_, it)| it.bytes).sum();
                 steady > shard.bytes / 8
             };
-            let breaks_up = is_mixed || (is_scrap(shard) && scraps[&shard.device] > MAX_SCRAPS);
+            let breaks_up = is_mixed || (is_scrap(shard) && scraps[&shard.parts[0].home()] > MAX_SCRAPS);
             for (index, part) in shard.parts.iter().enumerate().filter(|_| breaks_up) {
                 let kind = if is_steady(index) { &mut steady } else { &mut changing };
                 kind.push((part.clone(), Some(prints[index])));
             }
             !breaks_up
         });
-        for mut parts in [steady, changing] {
-            parts.sort_by_key(|(part, _)| part.buffer.device);
+        for parts in [steady, changing] {
             self.pack(parts.into_iter());
         }
     }
@@ -269,16 +276,18 @@ impl Layout {
         (self.buffer_list.bytes / SHARDS_WANTED).clamp(MIN_SHARD_BYTES, SHARD_BYTES)
     }
 
-    /// Adds shards for parts that come grouped by device, each with its fingerprint if that is known.
+    /// Adds shards for parts, each with its fingerprint if that is known.
     fn pack(&mut self, parts: impl Iterator<Item = (ShardPart, Option<u128>)>) {
         let target = self.target();
         let (mut open, mut bytes, mut header_bytes) = (Vec::<(ShardPart, _)>::new(), 0, 0);
+        let mut parts: Vec<_> = parts.collect();
+        parts.sort_by_key(|(part, _)| part.home());
         for (part, print) in parts {
             if part.is_range() || part.bytes() >= target / 2 {
                 self.add(vec![(part, print)]);
                 continue;
             }
-            let elsewhere = open.first().is_some_and(|(first, _)| first.buffer.device != part.buffer.device);
+            let elsewhere = open.first().is_some_and(|(first, _)| first.home() != part.home());
             if elsewhere || bytes + part.bytes() > target || header_bytes > HEADER_BYTES {
                 self.add(std::mem::take(&mut open));
                 (bytes, header_bytes) = (0, 0);

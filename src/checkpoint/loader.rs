@@ -4,20 +4,22 @@
 //! exist is live data, and is left alone until every file has been read through once: its new content waits in
 //! spare device memory, or else is read a second time.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use super::engine::{Engine, Overwriter, Quiesced, ScopeState};
-use super::locks::OperationLock;
+use super::engine::{Engine, Overwriter, ScopeState};
 use super::options::Control;
 use super::results::ProgressTracker;
 use crate::backend::{Span, Transfer};
 use crate::dtype::DType;
-use crate::error::{Result, ensure, err};
+use crate::error::{Detail, Result, ensure, err};
 use crate::gate::Touch;
-use crate::memory::{Buffer, Heap, Kind, Names, Route, Target, TempMemory, enqueue};
+use crate::memory::{
+    Buffer, Copier, Names, Need, Pin, Region, Route, Target, TempMemory, block_size, enqueue,
+};
 use crate::parallel;
+use crate::prefix::{ByPrefix, PrefixMap};
 use crate::store::fs::File;
 use crate::store::io::{Aligned, PIECE};
 use crate::store::manifest::ShardRecord;
@@ -25,6 +27,7 @@ use crate::store::shard::ShardReader;
 use crate::stream::Marks;
 
 /// A buffer that the files hold.
+#[derive(Clone, Copy)]
 pub(super) struct Wanted<'a> {
     /// Within the scope.
     pub name: &'a str,
@@ -39,9 +42,11 @@ pub(super) struct Wanted<'a> {
 pub(super) struct ReadJob<'a> {
     pub input: JobInput<'a>,
     /// Back to back in the input: an index into the wanted buffers, an offset in that buffer, and a length.
-    pub parts: Vec<(usize, u64, u64)>,
+    /// A part with no index is passed over.
+    pub parts: Vec<(Option<usize>, u64, u64)>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) enum JobInput<'a> {
     Shard {
         generation: &'a Path,
@@ -58,14 +63,14 @@ pub(super) enum JobInput<'a> {
 type Reader<'a> = Box<dyn FnMut(&mut [u8]) -> Result<usize> + 'a>;
 
 impl ReadJob<'_> {
-    fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.parts.iter().map(|part| part.2).sum()
     }
 
     /// Reads the job's bytes to the targets, or with none just reads them.
-    fn run(
+    pub fn run(
         &self,
-        engine: &Engine,
+        copier: &Copier,
         to: Option<&[Target]>,
         scratch: &mut Aligned,
         tracker: &ProgressTracker,
@@ -87,7 +92,7 @@ impl ReadJob<'_> {
         };
         let mut source = |into: &mut [u8]| read(into).and_then(|count| tracker.add(count).map(|()| count));
         match to {
-            Some(targets) => engine.copier.fill(targets, &mut source),
+            Some(targets) => copier.fill(targets, &mut source),
             None => {
                 let room = scratch.at_least(PIECE);
                 while source(room)? > 0 {}
@@ -103,7 +108,7 @@ pub(super) struct Loader<'a> {
     scope: &'a ScopeState,
     pub buffers: Vec<Buffer>,
     is_live: Vec<bool>,
-    under_cut: bool,
+    copier: Copier,
 }
 
 /// A wanted buffer's full name, and the buffer of that name if there is one.
@@ -130,13 +135,77 @@ fn find(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Ve
     wanted.iter().map(find).collect()
 }
 
-/// Makes the buffers that were not found, each by way of `attempt`.
-fn make(
-    engine: &Engine,
-    found: &mut [Found],
-    wanted: &[Wanted<'_>],
-    mut attempt: impl FnMut(&Heap, &dyn Fn() -> Result<Buffer>) -> Result<Buffer>,
-) -> Result<()> {
+/// The buffers that were missing, still without names, and the pins that keep every region of the wanted ones resident.
+pub(super) struct Made {
+    buffers: Vec<Option<Buffer>>,
+    pins: PrefixMap<Pin>,
+}
+
+/// What filling these buffers needs.
+pub(super) struct Requirements {
+    pub regions: PrefixMap<Arc<Region>>,
+    /// The missing buffers' blocks, by device and by region, where 0 is none.
+    pub missing: BTreeMap<(usize, u64), u64>,
+    found: Vec<Found>,
+}
+
+impl Requirements {
+    pub fn of(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Requirements> {
+        let (found, names) = (find(engine, scope, wanted)?, &engine.memory.shared.names);
+        let (mut regions, mut missing) = (PrefixMap::new(), BTreeMap::<_, u64>::new());
+        let has_regions = names.has_regions();
+        for ((full, existing), wanted) in found.iter().zip(wanted) {
+            let region = has_regions.then(|| names.region_of(full)).flatten();
+            if existing.is_none() {
+                let sum = missing
+                    .entry((wanted.device, region.as_ref().map_or(0, |region| region.id)))
+                    .or_default();
+                *sum = sum.saturating_add(block_size(wanted.dtype.bytes_for(wanted.shape)?));
+            }
+            regions.extend(region.map(|region| (region.prefix.clone(), region)));
+        }
+        Ok(Requirements { regions, missing, found })
+    }
+
+    pub fn missing_on(&self, device: usize) -> u64 {
+        self.missing.range((device, 0)..(device + 1, 0)).fold(0, |sum, (_, &bytes)| sum.saturating_add(bytes))
+    }
+}
+
+/// Makes all of the missing buffers or none, so that nothing is held while [`crate::memory::Heap::with_retry`] waits.
+pub(super) fn make_missing(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Made> {
+    let needs = Requirements::of(engine, scope, wanted)?;
+    let heap = |device: usize| engine.memory.devices[device].heap();
+    let attempt = || {
+        let mut pins = PrefixMap::new();
+        for mut pin in Region::pin_all(needs.regions.values())? {
+            pin.note(None, true);
+            pins.insert(pin.region().prefix.clone(), pin);
+        }
+        let devices: BTreeSet<usize> = needs.missing.keys().map(|&(device, _)| device).collect();
+        devices.into_iter().try_for_each(|device| heap(device).check_room(needs.missing_on(device)))?;
+        if wanted.iter().all(|it| it.address.is_none()) {
+            let mut in_regions = needs.missing.iter().filter(|((_, region), _)| *region != 0);
+            in_regions.try_for_each(|(&(device, region), &bytes)| heap(device).map_ahead(region, bytes))?;
+        }
+        let mut found = needs.found.clone();
+        make(engine, &mut found, wanted, &pins)?;
+        let made = found
+            .into_iter()
+            .zip(&needs.found)
+            .map(|((_, buffer), (_, before))| buffer.filter(|_| before.is_none()));
+        Ok(Made { buffers: made.collect(), pins })
+    };
+    attempt().map_err(|error: crate::Error| match error.detail() {
+        Detail::Shortage { device, .. } => {
+            Need::attach(&heap(device).no_room(needs.missing_on(device)), needs.regions.values())
+        }
+        _ => error,
+    })
+}
+
+/// Makes the buffers that were not found.
+fn make(engine: &Engine, found: &mut [Found], wanted: &[Wanted<'_>], pins: &PrefixMap<Pin>) -> Result<()> {
     // Those that can have their old addresses go first, so that none is displaced by one that cannot.
     let mut earlier_uses = Marks::default();
     for at_old_address in [true, false] {
@@ -144,11 +213,10 @@ fn make(
             if slot.is_some() || (at_old_address && wanted.address.is_none()) {
                 continue;
             }
-            let device = &engine.memory.devices[wanted.device];
-            let address = wanted.address.filter(|_| at_old_address);
-            let create =
-                || device.create(Kind::Named, Some(full.clone()), wanted.dtype, wanted.shape, address);
-            let buffer = attempt(device.heap(), &create)?;
+            let (device, address) =
+                (&engine.memory.devices[wanted.device], wanted.address.filter(|_| at_old_address));
+            let region = pins.above(full).next().map(|(_, pin)| pin.region());
+            let buffer = device.create_named(full.clone(), region, wanted.dtype, wanted.shape, address)?;
             earlier_uses.merge(&buffer.tracker().birth());
             *slot = address.is_none_or(|address| address == buffer.span().address).then_some(buffer);
         }
@@ -156,80 +224,89 @@ fn make(
     earlier_uses.synchronize()
 }
 
-/// Makes the missing buffers, without naming them yet, and leaves `None` for the others.
-///
-/// This comes before the cut, and gives `lock` up while memory is short, so the application's listener is free
-/// to use the device, or to checkpoint a scope before it closes it. On success the lock is held again.
-pub(super) fn make_missing(
-    engine: &Engine,
-    scope: &ScopeState,
-    wanted: &[Wanted<'_>],
-    control: &Control,
-    lock: &mut Option<OperationLock>,
-) -> Result<Vec<Option<Buffer>>> {
-    let mut found = find(engine, scope, wanted)?;
-    let existed: Vec<bool> = found.iter().map(|(_, existing)| existing.is_some()).collect();
-    make(engine, &mut found, wanted, |heap, create| {
-        heap.with_retry(|| {
-            if lock.is_none() {
-                *lock = Some(engine.lock_awake(scope, control)?);
-            }
-            create().inspect_err(|_| *lock = None)
-        })
-    })?;
-    Ok(found.into_iter().zip(existed).map(|((_, buffer), existed)| buffer.filter(|_| !existed)).collect())
-}
-
 impl<'a> Loader<'a> {
-    /// Finds the buffers that exist, and takes the others from [`make_missing`]. Only under the cut may any exist.
+    /// Finds the buffers that exist now, and takes the others from `made`.
     pub fn prepare(
         engine: &'a Engine,
         scope: &'a ScopeState,
         wanted: &[Wanted<'_>],
-        made: Vec<Option<Buffer>>,
-        under_cut: bool,
+        made: &'a Made,
     ) -> Result<Loader<'a>> {
         let mut found = find(engine, scope, wanted)?;
-        if let Some(buffer) = found.iter().find_map(|(_, it)| it.as_ref()).filter(|_| !under_cut) {
-            return Err(Names::taken(buffer));
+        for region in found.iter().filter_map(|(_, existing)| existing.as_ref()?.region()) {
+            let is_pinned = made.pins.get(&region.prefix).is_some_and(|pin| pin.region().id == region.id);
+            ensure!(
+                is_pinned,
+                InvalidState,
+                "scope {:?} was opened anew meanwhile. Nothing has changed",
+                region.name()
+            );
         }
         let is_live = found.iter().map(|(_, existing)| existing.is_some()).collect();
-        found.iter_mut().zip(made).for_each(|((_, slot), made)| *slot = slot.take().or(made));
+        found
+            .iter_mut()
+            .zip(&made.buffers)
+            .for_each(|((_, slot), made)| *slot = slot.take().or_else(|| made.clone()));
         // Those that were closed meanwhile. It is too late to ask the application for room.
-        make(engine, &mut found, wanted, |_, create| create())?;
+        make(engine, &mut found, wanted, &made.pins)?;
         let buffers = found.into_iter().filter_map(|(_, it)| it).collect();
-        Ok(Loader { engine, scope, buffers, is_live, under_cut })
+        Ok(Loader { engine, scope, buffers, is_live, copier: Copier::new(&engine.memory) })
     }
 
-    /// Reads everything and changes nothing that anyone can see. Without a cut there are no live buffers.
+    pub fn overwrites(&self) -> bool {
+        self.is_live.contains(&true)
+    }
+
+    /// Whether no name has come or gone among its buffers since it was prepared.
+    pub fn is_current(&self) -> bool {
+        let names = &self.engine.memory.shared.names;
+        self.buffers.iter().zip(&self.is_live).all(|(buffer, &is_live)| {
+            names
+                .get(buffer.name().unwrap_or_default())
+                .map_or(!is_live, |now| now.shares_memory_with(buffer))
+        })
+    }
+
+    /// Reads everything, and touches no live buffer.
     pub fn read<'b>(
         &'b self,
-        quiesced: Option<&mut Quiesced<'_>>,
         jobs: &'b [ReadJob<'b>],
         staging_limit: u64,
         control: &Control,
     ) -> Result<Verified<'b>> {
-        let (engine, started) = (self.engine, Instant::now());
-        if let Some(quiesced) = quiesced {
-            quiesced.drain(engine)?;
-            quiesced.freeze(engine);
-        }
-        self.buffers.iter().try_for_each(Buffer::check_open)?;
         let mut staging = self.stage(jobs, staging_limit)?;
         let twice: Vec<&ReadJob> =
             jobs.iter().zip(&staging.targets).filter(|it| it.1.is_none()).map(|it| it.0).collect();
         let total = jobs.iter().chain(twice.iter().copied()).map(ReadJob::bytes).sum();
-        let tracker = ProgressTracker::new(control, engine.gate(), total);
+        let tracker = ProgressTracker::new(control, self.engine.gate(), &self.scope.prefix, total);
         let first: Vec<_> = jobs.iter().zip(std::mem::take(&mut staging.targets)).collect();
-        engine.copier.finishing(|| {
-            parallel::map(&first, |scratch, (job, to)| job.run(engine, to.as_deref(), scratch, &tracker))
+        self.copier.finishing(|| {
+            parallel::map(&first, |scratch, (job, to)| {
+                job.run(&self.copier, to.as_deref(), scratch, &tracker)
+            })
         })?;
-        Ok(Verified { loader: self, staging, twice, tracker, started })
+        Ok(Verified { loader: self, staging, twice, tracker })
     }
 
-    fn target(&self, &(index, offset, bytes): &(usize, u64, u64)) -> Target {
-        let buffer = &self.buffers[index];
-        Target { device: buffer.device(), span: Span { address: buffer.span().address + offset, bytes } }
+    /// For files that have been verified already, and are now read straight into place.
+    pub fn trusting<'b>(&'b self, jobs: &'b [ReadJob<'b>]) -> Verified<'b> {
+        let tracker = ProgressTracker::new(&Control::default(), self.engine.gate(), &self.scope.prefix, 0);
+        Verified { loader: self, staging: StagedWrites::default(), twice: jobs.iter().collect(), tracker }
+    }
+
+    fn target(&self, &(index, offset, bytes): &(Option<usize>, u64, u64)) -> Target {
+        match index.map(|index| &self.buffers[index]) {
+            Some(buffer) => {
+                Target::new(buffer.device(), Span { address: buffer.span().address + offset, bytes })
+            }
+            None => {
+                Target { device: self.buffers[0].device(), span: Span { address: 0, bytes }, skipped: true }
+            }
+        }
+    }
+
+    fn is_live(&self, part: &(Option<usize>, u64, u64)) -> bool {
+        part.0.is_some_and(|index| self.is_live[index])
     }
 
     /// Borrows memory for as many whole jobs as there is room for.
@@ -237,8 +314,8 @@ impl<'a> Loader<'a> {
         let devices = &self.engine.memory.devices;
         let needs = |job: &ReadJob<'_>| {
             let mut needs = vec![0u64; devices.len()];
-            for part in job.parts.iter().filter(|part| self.is_live[part.0]) {
-                needs[self.buffers[part.0].device()] += part.2;
+            for part in job.parts.iter().filter(|part| self.is_live(part)) {
+                needs[self.target(part).device] += part.2;
             }
             needs.iter_mut().for_each(|bytes| *bytes = bytes.next_multiple_of(256));
             needs
@@ -268,7 +345,7 @@ impl<'a> Loader<'a> {
             next.iter_mut().for_each(|address| *address = address.next_multiple_of(256));
             let divert = |part| {
                 let mut target = self.target(part);
-                if self.is_live[part.0] && part.2 > 0 {
+                if self.is_live(part) && part.2 > 0 {
                     let from = next[target.device];
                     copies[target.device].push(Transfer { from, to: target.span.address, bytes: part.2 });
                     (target.span.address, next[target.device]) = (from, from + part.2);
@@ -278,16 +355,17 @@ impl<'a> Loader<'a> {
             job.parts.iter().map(divert).collect()
         };
         let targets = jobs.iter().zip(staged).map(|(job, staged)| staged.then(|| place(job))).collect();
-        Ok(StagedWrites { targets, copies, _temps: temps })
+        Ok(StagedWrites { targets, copies, temps })
     }
 }
 
+#[derive(Default)]
 struct StagedWrites {
     /// Where each job is read to at first. `None` for one that has to be read twice.
     targets: Vec<Option<Vec<Target>>>,
     /// For each device, from the spare memory to the live buffers.
     copies: Vec<Vec<Transfer>>,
-    _temps: Vec<TempMemory>,
+    temps: Vec<TempMemory>,
 }
 
 /// Every file has been read, and found whole.
@@ -296,36 +374,38 @@ pub(super) struct Verified<'a> {
     staging: StagedWrites,
     twice: Vec<&'a ReadJob<'a>>,
     tracker: ProgressTracker,
-    started: Instant,
 }
 
 impl Verified<'_> {
-    /// Overwrites the live buffers and names the new ones, and returns the time since reading began. Under
-    /// the cut, the scope counts as torn until the caller says otherwise.
-    pub fn apply(self, by: Overwriter) -> Result<Duration> {
-        let Loader { engine, scope, buffers, is_live, under_cut } = self.loader;
+    /// Whether it has device memory that others may come to wait for.
+    pub fn has_loan(&self) -> bool {
+        !self.staging.temps.is_empty()
+    }
+
+    /// Overwrites the live buffers and names the new ones. Under the cut, which is `by` a load or a restore, the scope
+    /// counts as torn until the caller says otherwise. Without it, there are no live buffers.
+    pub fn apply(self, by: Option<Overwriter>) -> Result<()> {
+        let Loader { engine, scope, buffers, is_live, copier } = self.loader;
         scope.check_open()?;
-        if *under_cut {
-            engine.torn.lock().push((scope.prefix.clone(), by));
-        }
-        engine.copier.finishing(|| {
+        buffers.iter().try_for_each(Buffer::check_open)?;
+        engine.torn.lock().extend(by.map(|by| (scope.prefix.clone(), by)));
+        copier.finishing(|| {
             for (device, copies) in self.staging.copies.iter().enumerate().filter(|it| !it.1.is_empty()) {
-                enqueue(&*engine.copier.stream(device)?, copies.iter().copied(), Route::WithinDevice)?;
+                enqueue(&*copier.stream(device)?, copies.iter().copied(), Route::WithinDevice)?;
             }
             parallel::map(&self.twice, |scratch, job| {
                 let targets: Vec<Target> = job.parts.iter().map(|part| self.loader.target(part)).collect();
-                job.run(engine, Some(&targets), scratch, &self.tracker)
+                job.run(copier, Some(&targets), scratch, &self.tracker)
             })
         })?;
-        let elapsed = self.started.elapsed();
 
         let new: Vec<Buffer> =
             buffers.iter().zip(is_live).filter(|it| !it.1).map(|it| it.0.clone()).collect();
-        let enter = |first: &Buffer| engine.gate().enter(first.device(), Touch::Names(&scope.prefix));
-        let _pass = new.first().filter(|_| !under_cut).map(enter).transpose()?;
+        let enter =
+            |first: &Buffer| engine.gate().enter(first.device(), Touch::under([scope.prefix.clone()]));
+        let _pass = new.first().filter(|_| by.is_none()).map(enter).transpose()?;
         let names = &engine.memory.shared.names;
         names.insert(&new)?;
-        scope.check_open().inspect_err(|_| new.iter().for_each(|buffer| names.discard(buffer)))?;
-        Ok(elapsed)
+        scope.check_open().inspect_err(|_| new.iter().for_each(|buffer| names.discard(buffer)))
     }
 }

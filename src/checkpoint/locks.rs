@@ -4,61 +4,82 @@
 //! holder of a scope's lock may call the driver without a pass unless the runtime was suspended already.
 //! Resuming waits for none of them.
 
-use std::collections::VecDeque;
+use std::cell::OnceCell;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use super::engine::{Engine, ScopeState};
+use super::options::Control;
+use crate::error::{Error, Result, err};
+use crate::gate::{ScopeLock, time_left};
 
-use crate::error::Result;
-use crate::gate::fresh_id;
-
-/// How often a waiter is asked whether it gives up.
-pub(super) const PATIENCE: Duration = Duration::from_millis(5);
-
-#[derive(PartialEq, Eq)]
-pub(super) enum LockTarget {
-    Scope(Arc<str>),
+pub(super) enum LockTarget<'a> {
+    Scope(&'a str),
     Resume,
     Everything,
 }
 
-/// Tickets and their targets, oldest first.
-type Waiting = VecDeque<(u64, LockTarget)>;
-
-#[derive(Clone, Default)]
-pub(super) struct OperationLocks(Arc<(Mutex<Waiting>, Condvar)>);
-
-pub(super) struct OperationLock {
-    locks: OperationLocks,
-    ticket: u64,
-}
-
-impl OperationLocks {
-    /// Waits until nobody ahead has a target that conflicts. `give_up` is asked with no lock held, once at
-    /// first and again after each wait.
-    pub fn take(&self, target: LockTarget, give_up: &dyn Fn() -> Result<()>) -> Result<OperationLock> {
-        let lock = OperationLock { locks: self.clone(), ticket: fresh_id() };
-        let (queue, changed) = &*self.0;
-        let mut queue = queue.lock();
-        queue.push_back((lock.ticket, target));
-        loop {
-            MutexGuard::unlocked(&mut queue, give_up)?;
-            let place = queue.iter().position(|(ticket, _)| *ticket == lock.ticket).expect("it is queued");
-            let own = &queue[place].1;
-            let conflicts = |other| other == own || [other, own].contains(&&LockTarget::Everything);
-            if !queue.range(..place).any(|(_, other)| conflicts(other)) {
-                drop(queue);
-                return Ok(lock);
-            }
-            changed.wait_for(&mut queue, PATIENCE);
+impl LockTarget<'_> {
+    /// An operation on a scope does not wait for one inside it, so all lie side by side under the root.
+    fn key(&self) -> Arc<str> {
+        match self {
+            LockTarget::Scope(prefix) => format!("{}/", prefix.replace('/', "|")).into(),
+            LockTarget::Resume => "resume/".into(),
+            LockTarget::Everything => "".into(),
         }
     }
 }
 
-impl Drop for OperationLock {
-    fn drop(&mut self) {
-        self.locks.0.0.lock().retain(|(ticket, _)| *ticket != self.ticket);
-        self.locks.0.1.notify_all();
+impl Engine {
+    pub(super) fn take_lock(
+        &self,
+        target: LockTarget<'_>,
+        control: &Control,
+        give_up: &dyn Fn(bool) -> Result<()>,
+    ) -> Result<ScopeLock> {
+        let lock = control.waiting(|deadline| self.locks.take(target.key(), deadline, give_up))?;
+        lock.ok_or_else(|| {
+            self.too_late(control, "an earlier checkpoint, restore, load, export or suspend to finish")
+        })
+    }
+
+    pub(super) fn too_late(&self, control: &Control, what: &str) -> Error {
+        err!(Checkpoint, "gave up after {:?} waiting for {what}. Nothing has changed", self.timeout(control))
+    }
+
+    /// The caller's leases are paused only if it has to wait, since whoever is ahead may be waiting for them.
+    pub(super) fn lock(&self, scope: &ScopeState, control: &Control) -> Result<ScopeLock> {
+        self.gate().check_may_cut()?;
+        let paused = OnceCell::new();
+        self.take_lock(LockTarget::Scope(&scope.prefix), control, &|waits| {
+            if waits {
+                paused.get_or_init(|| self.gate().pause_holder());
+            }
+            scope.check_open().and_then(|()| control.check_waiting())
+        })
+    }
+
+    /// A lock under which the devices can be used. Like any caller, waits for a suspension to end.
+    pub(super) fn lock_awake(&self, scope: &ScopeState, control: &Control) -> Result<ScopeLock> {
+        let (gate, timeout) = (self.gate(), self.timeout(control));
+        let usual = Instant::now().checked_add(timeout);
+        loop {
+            gate.poison().check_all()?;
+            let (lock, seen) = (self.lock(scope, control)?, gate.changes().seen());
+            if !gate.is_suspended() {
+                return Ok(lock);
+            }
+            drop(lock);
+            gate.demand();
+            let waited = control.waiting(|deadline| {
+                time_left(deadline.or(usual)).map(|left| gate.changes().wait(seen, left))
+            });
+            waited.ok_or_else(|| {
+                err!(
+                    Checkpoint,
+                    "the runtime is suspended, and was not resumed within {timeout:?}; resume it first"
+                )
+            })?;
+        }
     }
 }

@@ -6,12 +6,14 @@
 mod admission;
 mod engine;
 mod export;
+mod filling;
 mod history;
+mod idle;
 mod layout;
 mod loader;
 mod locks;
 mod options;
-mod parked;
+mod quiesce;
 mod restore;
 mod results;
 mod save;
@@ -21,6 +23,7 @@ mod states;
 mod stats;
 mod suspend;
 mod termination;
+mod timetable;
 
 pub use crate::store::Progress;
 #[cfg(feature = "cli")]

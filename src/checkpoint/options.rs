@@ -5,6 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::Progress;
 use crate::error::{Result, ensure};
 use crate::store::fs::Access;
@@ -20,10 +22,26 @@ pub(crate) struct Control {
     give_up: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
     /// Set for the final checkpoint, which alone gives up in the middle of writing.
     pub deadline: Option<Instant>,
+    /// How much of `timeout` this operation has used.
+    waited: Arc<Mutex<Duration>>,
 }
 
 impl Control {
-    /// Asked while the operation waits for its turn and for the cut.
+    /// A copy for one operation, with all of its timeout before it.
+    pub fn afresh(&self) -> Control {
+        Control { waited: Arc::default(), ..self.clone() }
+    }
+
+    /// Runs one of the operation's waits, giving it the moment at which its timeout, if it has one, runs out.
+    pub fn waiting<T>(&self, wait: impl FnOnce(Option<Instant>) -> T) -> T {
+        let (began, waited) = (Instant::now(), *self.waited.lock());
+        let outcome =
+            wait(self.timeout.and_then(|timeout| began.checked_add(timeout.saturating_sub(waited))));
+        *self.waited.lock() += began.elapsed();
+        outcome
+    }
+
+    /// Asked while the operation waits.
     pub fn check_waiting(&self) -> Result<()> {
         let given_up = self.give_up.as_ref().is_some_and(|give_up| give_up());
         ensure!(!given_up, Cancelled, "given up while waiting for the cut; nothing has changed");
@@ -58,7 +76,8 @@ macro_rules! waiting_options {
             Self::default()
         }
 
-        /// How long to wait for open leases to close. By default, the runtime's cut timeout.
+        /// How long to wait in all: for earlier operations, open leases and queued work. By default only the wait
+        /// for leases ends, after the runtime's cut timeout.
         pub fn timeout(mut self, timeout: Duration) -> Self {
             self.control.timeout = Some(timeout);
             self
@@ -174,6 +193,10 @@ impl CheckpointOptions {
     /// of the memory available.
     pub fn pinned_snapshot_limit(self, bytes: u64) -> Self {
         Self { pinned_limit: Some(bytes), ..self }
+    }
+
+    pub(super) fn afresh(&self) -> Self {
+        Self { control: self.control.afresh(), ..self.clone() }
     }
 
     pub(crate) fn access(&self) -> Access {

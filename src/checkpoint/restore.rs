@@ -1,13 +1,14 @@
-//! Bringing a generation back, and loading someone else's model, by way of [`super::loader`].
+//! Bringing a generation back, and loading someone else's model, by way of [`super::filling`].
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
 use super::engine::{Engine, Overwriter};
+use super::filling::Filling;
 use super::history::Base;
 use super::layout::Layout;
-use super::loader::{JobInput, Loader, ReadJob, Wanted, make_missing};
+use super::loader::{JobInput, ReadJob, Wanted};
 use super::options::Control;
 use super::{RestoreOptions, RestoreResult};
 use crate::compute::KernelSource;
@@ -35,7 +36,8 @@ impl Engine {
         );
         options.devices.values().try_for_each(|&device| self.memory.device(device).map(drop))?;
         let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);
-        let mut lock = Some(self.lock_awake(&scope, &options.control)?);
+        let control = &options.control.afresh();
+        let mut lock = Some(self.lock_awake(&scope, control)?);
         let started = Instant::now();
         let Some(held) = Held::find(directory, options.generation)? else { return Ok(None) };
         let in_the_files = |error: Error| match error.kind() {
@@ -64,20 +66,15 @@ impl Engine {
         });
         let jobs = manifest.shards.iter().map(|record| ReadJob {
             input: JobInput::Shard { generation: &held.path, record },
-            parts: record.parts.iter().map(|part| (part.index, part.offset, part.bytes)).collect(),
+            parts: record.parts.iter().map(|part| (Some(part.index), part.offset, part.bytes)).collect(),
         });
         let (wanted, jobs): (Vec<_>, Vec<_>) = (wanted.collect(), jobs.collect());
-        let made = make_missing(self, &scope, &wanted, &options.control, &mut lock)?;
-        let before_cut = started.elapsed();
-
-        let mut quiesced = self.hold(&scope, &options.control)?;
-        let held_at = Instant::now();
-        let loader = Loader::prepare(self, &scope, &wanted, made, true)?;
-        let limit = options.staging_limit.unwrap_or(u64::MAX);
-        let verified =
-            loader.read(Some(&mut quiesced), &jobs, limit, &options.control).map_err(in_the_files)?;
-        let copy_time = verified.apply(Overwriter::Restore)?;
-        quiesced.thaw();
+        let (wanted, jobs, staging_limit) =
+            (&wanted[..], &jobs[..], options.staging_limit.unwrap_or(u64::MAX));
+        let (by, in_the_files) = (Overwriter::Restore, &in_the_files);
+        let filling =
+            Filling { engine: self, scope: &scope, wanted, jobs, by, staging_limit, control, in_the_files };
+        let mut filled = filling.run(&mut lock)?;
         manifest.peers.iter().for_each(|grant| self.memory.regrant(grant.map(place)));
         for KernelRecord { name, source } in std::mem::take(&mut manifest.kernels) {
             let source = match source {
@@ -89,18 +86,18 @@ impl Engine {
         let state = std::mem::take(&mut manifest.state);
         self.states.restore(self.gate(), prefix, state, self.timeout(&options.control))?;
         self.torn.lock().retain(|(scope, _)| !scope.starts_with(prefix));
-        drop(quiesced);
+        drop(filled.quiesced.take());
 
         let moved = |(saved, buffer): &(&BufferRecord, &Buffer)| {
             (saved.device, saved.address) != (buffer.device(), buffer.span().address)
         };
-        let relocated = manifest.buffers.iter().zip(&loader.buffers).filter(moved);
+        let relocated = manifest.buffers.iter().zip(&filled.buffers).filter(moved);
         let result = RestoreResult {
             generation: held.number,
             buffers: manifest.buffers.len(),
             bytes: manifest.buffers.iter().map(|buffer| buffer.bytes).sum(),
-            copy_time,
-            replay_time: (before_cut + held_at.elapsed()).saturating_sub(copy_time),
+            copy_time: filled.copy_time,
+            replay_time: started.elapsed().saturating_sub(filled.copy_time + filled.cut_wait),
             relocated: relocated.map(|(saved, _)| saved.name.to_string()).collect(),
         };
         let mut history = scope.history.lock();
@@ -138,7 +135,7 @@ impl Engine {
                         (at, at)
                     });
                     open = Some((began, at + bytes));
-                    jobs.last_mut().expect("one is open").parts.push((wanted.len(), offset, bytes));
+                    jobs.last_mut().expect("one is open").parts.push((Some(wanted.len()), offset, bytes));
                 }
                 let (name, dtype, shape) = (&tensor.name, tensor.dtype, &tensor.shape);
                 wanted.push(Wanted { name, dtype, shape, device, address: None });
@@ -146,17 +143,21 @@ impl Engine {
         }
 
         let mut lock = Some(self.lock_awake(&scope, control)?);
-        let made = make_missing(self, &scope, &wanted, control, &mut lock)?;
-        // Work goes on while a model loads, unless it is going over buffers that are in use.
-        let names = &self.memory.shared.names;
-        let overwrites = wanted.iter().any(|it| names.get(&format!("{prefix}{}", it.name)).is_some());
-        let _paused = overwrites.then(|| self.gate().pause_holder());
-        let mut quiesced = overwrites.then(|| self.hold(&scope, control)).transpose()?;
-        let loader = Loader::prepare(self, &scope, &wanted, made, quiesced.is_some())?;
-        loader.read(quiesced.as_mut(), &jobs, u64::MAX, control)?.apply(Overwriter::Load)?;
-        if quiesced.is_some() {
+        let (wanted, jobs, by, in_the_files) = (&wanted[..], &jobs[..], Overwriter::Load, &|error| error);
+        let filling = Filling {
+            engine: self,
+            scope: &scope,
+            wanted,
+            jobs,
+            by,
+            staging_limit: u64::MAX,
+            control,
+            in_the_files,
+        };
+        let mut filled = filling.run(&mut lock)?;
+        if filled.quiesced.is_some() {
             self.torn.lock().retain(|(scope, by)| !(**scope == *prefix && *by == Overwriter::Load));
         }
-        Ok(wanted.iter().map(|it| it.name.to_owned()).zip(loader.buffers).collect())
+        Ok(wanted.iter().map(|it| it.name.to_owned()).zip(filled.buffers.drain(..)).collect())
     }
 }

@@ -20,7 +20,8 @@ use crate::store::Progress;
 pub enum SnapshotTier {
     /// Spare device memory.
     Device,
-    /// Pinned host memory, which is also where a suspended runtime's buffers are.
+    /// Host memory. A suspended runtime's buffers and an evicted scope's are saved from their copies, and count as
+    /// this.
     Pinned,
     /// Nowhere: work waited while the buffers themselves were written.
     WriteThrough,
@@ -77,6 +78,7 @@ impl RestoreResult {
 pub(crate) struct ProgressTracker {
     control: Control,
     gate: Arc<Gate>,
+    prefix: Arc<str>,
     total: u64,
     /// The bytes done, and those reported.
     counts: Mutex<(u64, u64)>,
@@ -85,8 +87,14 @@ pub(crate) struct ProgressTracker {
 impl ProgressTracker {
     const STEP: u64 = 16 << 20;
 
-    pub fn new(control: &Control, gate: &Arc<Gate>, total: u64) -> ProgressTracker {
-        ProgressTracker { control: control.clone(), gate: gate.clone(), total, counts: Mutex::default() }
+    pub fn new(control: &Control, gate: &Arc<Gate>, prefix: &Arc<str>, total: u64) -> ProgressTracker {
+        ProgressTracker {
+            control: control.clone(),
+            gate: gate.clone(),
+            prefix: prefix.clone(),
+            total,
+            counts: Mutex::default(),
+        }
     }
 
     pub fn total(&self) -> u64 {
@@ -107,7 +115,7 @@ impl ProgressTracker {
 
     fn report(&self, done_bytes: u64) {
         let Some(listener) = &self.control.progress else { return };
-        let _callback = self.gate.callback(Caller::current().id);
+        let _callback = self.gate.callback(Caller::current().id, self.prefix.clone());
         Progress { done_bytes, total_bytes: self.total }.tell(&**listener);
     }
 }

@@ -9,14 +9,15 @@ use super::admission::{Admitted, check_content};
 use super::engine::{Engine, ScopeState};
 use super::history::Base;
 use super::layout::{Layout, ShardState};
-use super::locks::OperationLock;
 use super::options::RETAINED;
+use super::quiesce::Intent;
 use super::results::ProgressTracker;
-use super::snapshot::{Snapshot, fingerprints, mapping_meanwhile};
+use super::snapshot::{Snapshot, copy_if_small, fingerprints, mapping_meanwhile};
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier};
 use crate::backend::Backend;
 use crate::compute::KernelSource;
 use crate::error::{Error, Result, ensure, err};
+use crate::gate::ScopeLock;
 use crate::parallel;
 use crate::store::directory::generation_path;
 use crate::store::io::Aligned;
@@ -43,7 +44,7 @@ struct Save {
     parked: bool,
     started: Instant,
     stall: Duration,
-    _lock: OperationLock,
+    _lock: ScopeLock,
 }
 
 impl Engine {
@@ -77,24 +78,25 @@ impl Engine {
         let _paused = self.arrive()?;
         let save = Save::start(self, &self.scope(prefix)?, directory, options);
         let (save, engine) = (save.inspect_err(|it| self.counters.fail(it))?, self.clone());
-        Ok(in_background(move || save.finish().inspect_err(|it| engine.counters.fail(it))))
+        let pending = PendingCheckpoint::new();
+        let write = completing(&pending, move || save.finish().inspect_err(|it| engine.counters.fail(it)));
+        if let Err(cause) = std::thread::Builder::new().name("ctxpool-save".into()).spawn(write) {
+            pending.complete(Err(err!(Checkpoint, "cannot start a thread to write with: {cause}")));
+        }
+        Ok(pending)
     }
 }
 
-/// Runs `work` on a thread of its own. A failure is logged as well, since nobody has to look at the future.
-pub(super) fn in_background(
+/// A job that completes `pending`. A failure is logged as well, since nobody has to look at the future.
+pub(super) fn completing(
+    pending: &PendingCheckpoint,
     work: impl FnOnce() -> Result<CheckpointResult> + Send + 'static,
-) -> PendingCheckpoint {
-    let pending = PendingCheckpoint::new();
-    let future = pending.clone();
-    let thread = std::thread::Builder::new().name("ctxpool-save".into()).spawn(move || {
+) -> impl FnOnce() + Send + 'static {
+    let pending = pending.clone();
+    move || {
         let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|it| Err(Error::from_panic(&*it)));
-        future.complete(outcome.inspect_err(|error| log::warn!("a checkpoint failed: {error}")));
-    });
-    if let Err(cause) = thread {
-        pending.complete(Err(err!(Checkpoint, "cannot start a thread to write with: {cause}")));
+        pending.complete(outcome.inspect_err(|error| log::warn!("a checkpoint failed: {error}")));
     }
-    pending
 }
 
 impl Save {
@@ -105,7 +107,7 @@ impl Save {
         directory: &Path,
         options: &CheckpointOptions,
     ) -> Result<Save> {
-        let (started, unmet) = (Instant::now(), engine.gate().unmet_demands());
+        let (options, started, unmet) = (&options.afresh(), Instant::now(), engine.gate().unmet_demands());
         let attempt = |lock| Save::attempt(engine, scope, directory, options, lock, started);
         match attempt(engine.lock(scope, &options.control)?) {
             // A callback wanted the device, which cannot come back until the scope is let go.
@@ -121,7 +123,7 @@ impl Save {
         scope: &Arc<ScopeState>,
         directory: &Path,
         options: &CheckpointOptions,
-        lock: OperationLock,
+        lock: ScopeLock,
         started: Instant,
     ) -> Result<Save> {
         let (prefix, names) = (&*scope.prefix, &engine.memory.shared.names);
@@ -131,17 +133,21 @@ impl Save {
         // Done again under the cut, by when there is usually nothing left to do.
         base.layout.follow(&scope.history.lock().buffer_list(names, prefix));
 
+        for slot in &mut base.layout.slots {
+            slot.stored.take_if(|stored| options.incremental && !writer.can_reuse(base.number, stored));
+        }
+
         let asked = Instant::now();
         // Declared first, so that the application's objects are not dropped under the cut.
         let (mut state, owners);
-        let mut quiesced = engine.hold(scope, &options.control)?;
+        let mut quiesced = engine.quiesce(scope, &options.control)?;
         engine.check_whole(prefix)?;
-        quiesced.drain(engine)?;
+        quiesced.drain(Intent::Read, &options.control)?;
         (state, owners) = engine.states.save(engine.gate(), prefix, engine.timeout(&options.control))?;
         if !state.is_empty() {
-            quiesced.drain(engine)?;
+            quiesced.drain(Intent::Read, &options.control)?;
         }
-        quiesced.freeze(engine);
+        quiesced.freeze();
         let membership = engine.membership.lock();
         engine.states.gone(&owners).iter().for_each(|name| _ = state.remove(&name[prefix.len()..]));
         let buffer_list = scope.history.lock().buffer_list(names, prefix);
@@ -154,10 +160,14 @@ impl Save {
 
         // What has no file must be copied. As much again as changed last time probably will be, or at first all.
         let devices = engine.memory.devices.len();
+        copy_if_small(engine, &mut quiesced, &buffer_list, options)?;
+        let on_device = |slot: &ShardState| quiesced.image_of(slot.shard.group()).is_none();
         let unsaved = |layout: &Layout| {
-            layout.bytes_by_device(devices, |slot| !options.incremental || slot.stored.is_none())
+            layout.bytes_by_device(devices, |slot| {
+                on_device(slot) && (!options.incremental || slot.stored.is_none())
+            })
         };
-        let (certain, all) = (unsaved(&base.layout), base.layout.bytes_by_device(devices, |_| true));
+        let (certain, all) = (unsaved(&base.layout), base.layout.bytes_by_device(devices, on_device));
         let likely = scope.history.lock().changed_bytes.clone();
         let foreseen = |device: usize| {
             likely.get(device).map_or(all[device], |it| all[device].min(certain[device] + it))
@@ -175,21 +185,23 @@ impl Save {
         }
         let mut changed = Vec::new();
         for (index, slot) in base.layout.slots.iter_mut().enumerate() {
-            slot.stored.take_if(|stored| !(options.incremental && writer.can_reuse(base.number, stored)));
+            slot.stored.take_if(|_| !options.incremental);
             changed.extend(slot.stored.is_none().then_some(index));
         }
         let gathers: Vec<_> = changed.iter().map(|&index| base.layout.slots[index].shard.gather()).collect();
-        let snapshot = Snapshot::take(engine, &quiesced, &gathers, temps, options)?;
+        let groups = changed.iter().map(|&index| base.layout.slots[index].shard.group());
+        let snapshot = Snapshot::take(engine, &quiesced, &gathers, groups, temps, options)?;
         let live: Vec<usize> = (0..gathers.len()).filter(|&at| snapshot.is_live(at, &gathers[at])).collect();
 
         let mut save = Save {
             tracker: ProgressTracker::new(
                 &options.control,
                 engine.gate(),
+                &scope.prefix,
                 gathers.iter().map(|it| it.bytes).sum(),
             ),
             tier: snapshot.tier(&gathers),
-            parked: quiesced.parked().is_some(),
+            parked: quiesced.is_parked(),
             snapshot: Some(snapshot),
             writer,
             engine: engine.clone(),
@@ -224,7 +236,7 @@ impl Save {
         let written = parallel::map_in_background(places, |_: &mut (), &place| {
             let slot @ ShardState { shard, .. } = &self.base.layout.slots[self.changed[place]];
             let mut file = self.writer.shard(place, &shard.header()?, shard.records(), slot.fingerprint())?;
-            snapshot.read(&self.engine, place, shard.gather(), &mut |piece| {
+            snapshot.read(place, shard.gather(), &mut |piece| {
                 file.write(piece)?;
                 self.tracker.add(piece.len())
             })?;
@@ -264,7 +276,7 @@ impl Save {
             Ok(())
         })?;
         let mut history = scope.history.lock();
-        self.previous.inspect(|previous| _ = history.known.remove(previous));
+        self.previous.iter().for_each(|previous| _ = history.known.remove(previous));
         history.remember(Base { number: writer.number, ..base.clone() });
         drop(history);
         let elapsed = self.started.elapsed();
@@ -280,7 +292,7 @@ impl Save {
             elapsed,
         };
         engine.counters.commit(&result);
-        engine.observer.get().inspect(|observer| observer(&result));
+        engine.observer.get().into_iter().for_each(|observer| observer(&result));
         Ok(result)
     }
 

@@ -1,17 +1,21 @@
-//! A scope held still, and the copy of it that lets work go on.
+//! The copy of a scope that lets work go on.
 
 use std::sync::Arc;
 
-use super::engine::{Engine, Quiesced};
-use super::layout::Layout;
-use super::parked::Parked;
+use super::engine::Engine;
+use super::layout::{BufferList, Layout, ShardState};
+use super::quiesce::Quiesced;
 use super::{CheckpointOptions, SnapshotTier};
-use crate::backend::{Span, Transfer, fingerprint_on_host};
+use crate::backend::{Span, Transfer};
 use crate::error::Result;
 use crate::memory::{
-    CachedPinned, Gather, Heap, PIECE, Route, TempMemory, available_memory, enqueue, unless_short,
+    CachedPinned, Copier, Gather, Heap, PIECE, Route, TempMemory, available_memory, enqueue, unless_short,
 };
 use crate::parallel;
+use crate::residency::Image;
+
+/// A scope up to this size is quicker to copy to the host, and compare there, than to wait for a busy device.
+const SMALL: u64 = 4 << 20;
 
 /// Each gather's copy starts on a page, which suits both wide copies and direct writes.
 const ALIGNMENT: u64 = 4096;
@@ -20,10 +24,11 @@ const ALIGNMENT: u64 = 4096;
 const LEAST_AHEAD: u64 = 16 << 20;
 
 /// Where the bytes of one gather are to be read from.
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Place {
-    /// The buffers themselves, or their parked copy.
+    /// The buffers themselves.
     Original,
+    /// A copy that there was already.
+    Image(Arc<Image>),
     /// This address in spare device memory.
     Device(u64),
     /// This offset in pinned memory.
@@ -34,7 +39,33 @@ pub(super) struct Snapshot {
     places: Vec<Place>,
     temps: Vec<TempMemory>,
     pinned: Option<CachedPinned>,
-    parked: Option<Arc<Parked>>,
+    has_images: bool,
+    copier: Copier,
+}
+
+/// Copies a small scope to the host if another's work has the device. Kernels, and copies within the device, would
+/// each wait for a share of it, but the copy engines are free.
+pub(super) fn copy_if_small(
+    engine: &Engine,
+    quiesced: &mut Quiesced,
+    list: &BufferList,
+    options: &CheckpointOptions,
+) -> Result<()> {
+    if quiesced.is_parked() || list.bytes > options.pinned_limit.map_or(SMALL, |limit| limit.min(SMALL)) {
+        return Ok(());
+    }
+    let on_device: Vec<_> =
+        list.buffers.iter().filter(|it| it.bytes > 0 && quiesced.image_of(it.group).is_none()).collect();
+    if let Some(device) = on_device.first().map(|first| first.device)
+        && on_device.iter().all(|it| it.device == device)
+        && engine.memory.devices[device].heap().streams.is_busy()
+    {
+        let spans: Vec<Span> =
+            on_device.iter().map(|it| Span { address: it.address, bytes: it.bytes }).collect();
+        let all = Gather { device, spans: &spans, bytes: spans.iter().map(|span| span.bytes).sum() };
+        quiesced.image = Some(Arc::new(Image::of_small(&Copier::new(&engine.memory), all)?));
+    }
+    Ok(())
 }
 
 /// The fingerprint of every part, slot by slot.
@@ -43,22 +74,30 @@ pub(super) fn fingerprints(
     quiesced: &Quiesced,
     layout: &Layout,
 ) -> Result<Vec<Arc<[u128]>>> {
-    if let Some(parked) = quiesced.parked() {
-        return parallel::map(&layout.slots, |_: &mut (), slot| {
-            let print = |&span| Ok(fingerprint_on_host(parked.bytes(slot.shard.device, span)?));
-            slot.shard.spans.iter().map(print).collect()
-        });
-    }
     let mut prints = vec![Arc::default(); layout.slots.len()];
+    let (slots, copier) = (
+        || layout.slots.iter().map(|ShardState { shard, .. }| shard).enumerate(),
+        Copier::new(&engine.memory),
+    );
+    let copied: Vec<_> = slots()
+        .filter_map(|(index, shard)| Some((index, shard, quiesced.image_of(shard.group())?.clone())))
+        .collect();
+    let on_host = parallel::map(&copied, |_: &mut (), (_, shard, image)| {
+        image.fingerprints(shard.device, &shard.spans)
+    })?;
+    copied.iter().zip(on_host).for_each(|((index, ..), own)| prints[*index] = own.into());
     for heap in engine.memory.open_heaps() {
-        let shards = || layout.slots.iter().enumerate().filter(|(_, slot)| slot.shard.device == heap.index);
-        let groups: Vec<&[Span]> = shards().flat_map(|(_, slot)| slot.shard.spans.chunks(1)).collect();
+        let shards = || {
+            slots()
+                .filter(|(_, shard)| shard.device == heap.index && quiesced.image_of(shard.group()).is_none())
+        };
+        let groups: Vec<&[Span]> = shards().flat_map(|(_, shard)| shard.spans.chunks(1)).collect();
         if !groups.is_empty() {
-            let all = heap.driver().fingerprint(engine.copier.stream(heap.index)?.raw(), &groups)?;
+            let all = heap.driver().fingerprint(copier.stream(heap.index)?.raw(), &groups)?;
             let mut rest = &all[..];
-            for (index, slot) in shards() {
+            for (index, shard) in shards() {
                 let own;
-                (own, rest) = rest.split_at(slot.shard.spans.len());
+                (own, rest) = rest.split_at(shard.spans.len());
                 prints[index] = own.into();
             }
         }
@@ -78,7 +117,7 @@ pub(super) fn mapping_meanwhile<T>(
 ) -> (T, Vec<TempMemory>) {
     let wanting =
         || engine.memory.open_heaps().filter(|heap| (LEAST_AHEAD..=limit).contains(&foreseen(heap.index)));
-    if quiesced.parked().is_some() || wanting().next().is_none() {
+    if quiesced.is_parked() || wanting().next().is_none() {
         return (work(), Vec::new());
     }
     // A failure here is met again, and reported, when the snapshot maps for itself.
@@ -95,21 +134,32 @@ pub(super) fn mapping_meanwhile<T>(
 }
 
 impl Snapshot {
-    /// Copies as many of the gathers as there is room for, into those of `spares` that suit, and waits.
+    /// Copies as many of the gathers as there is room for, into those of `temps` that suit, and waits. Each
+    /// comes with its group.
     pub fn take(
         engine: &Engine,
         quiesced: &Quiesced,
         gathers: &[Gather<'_>],
+        groups: impl Iterator<Item = u64>,
         temps: Vec<TempMemory>,
         options: &CheckpointOptions,
     ) -> Result<Snapshot> {
-        let (places, parked) = (vec![Place::Original; gathers.len()], quiesced.parked().cloned());
-        let mut snapshot = Snapshot { places, temps: Vec::new(), pinned: None, parked };
-        if snapshot.parked.is_none() {
-            engine.copier.finishing(|| {
-                snapshot.copy_to_devices(engine, gathers, temps, options.device_limit)?;
-                snapshot.copy_to_host(engine, gathers, options.pinned_limit)
-            })?;
+        let places: Vec<Place> = groups
+            .map(|group| quiesced.image_of(group).cloned().map_or(Place::Original, Place::Image))
+            .collect();
+        let has_images = quiesced.is_parked() || places.iter().any(|place| matches!(place, Place::Image(_)));
+        let mut snapshot = Snapshot {
+            places,
+            has_images,
+            temps: Vec::new(),
+            pinned: None,
+            copier: Copier::new(&engine.memory),
+        };
+        if !quiesced.is_parked() {
+            let enqueued = snapshot.copy_to_devices(engine, gathers, temps, options.device_limit);
+            let enqueued =
+                enqueued.and_then(|()| snapshot.copy_to_host(engine, gathers, options.pinned_limit));
+            snapshot.copier.finishing(|| enqueued)?;
         }
         Ok(snapshot)
     }
@@ -122,7 +172,12 @@ impl Snapshot {
         limit: u64,
     ) -> Result<()> {
         for heap in engine.memory.open_heaps() {
-            let own = || gathers.iter().enumerate().filter(|(_, it)| it.device == heap.index && it.bytes > 0);
+            let own = || {
+                gathers
+                    .iter()
+                    .enumerate()
+                    .filter(|&(index, it)| it.device == heap.index && self.is_live(index, it))
+            };
             if own().next().is_none() {
                 continue;
             }
@@ -141,7 +196,7 @@ impl Snapshot {
             self.temps.push(temp);
             offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Device(base + offset));
             let copies = offsets.iter().flat_map(|&(index, offset)| copies(gathers[index], base + offset));
-            enqueue(&*engine.copier.stream(heap.index)?, copies, Route::WithinDevice)?;
+            enqueue(&*self.copier.stream(heap.index)?, copies, Route::WithinDevice)?;
         }
         Ok(())
     }
@@ -151,12 +206,13 @@ impl Snapshot {
         let left = gathers.iter().enumerate().filter(|&(index, it)| self.is_live(index, it));
         let (offsets, bytes) = arrange(left, u64::MAX);
         let Some(&(first, _)) = offsets.first() else { return Ok(()) };
-        let usual = || engine.pinned_cache.ready_bytes().max(available_memory().unwrap_or(0) / 4);
+        let usual =
+            || engine.memory.shared.pinned_cache.ready_bytes().max(available_memory().unwrap_or(0) / 4);
         if bytes > limit.unwrap_or_else(usual) {
             return Ok(());
         }
         let heap = engine.memory.devices[gathers[first].device].heap();
-        self.pinned = unless_short(engine.pinned_cache.take(heap, bytes))?;
+        self.pinned = unless_short(engine.memory.shared.pinned_cache.take(heap, bytes))?;
         let Some(base) = self.pinned.as_ref().map(|pinned| pinned.span().address) else { return Ok(()) };
         offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Pinned(offset));
         for heap in engine.memory.open_heaps() {
@@ -164,7 +220,7 @@ impl Snapshot {
             let mut copies =
                 own.flat_map(|&(index, offset)| copies(gathers[index], base + offset)).peekable();
             if copies.peek().is_some() {
-                enqueue(&*engine.copier.stream(heap.index)?, copies, Route::AcrossBus)?;
+                enqueue(&*self.copier.stream(heap.index)?, copies, Route::AcrossBus)?;
             }
         }
         Ok(())
@@ -172,13 +228,13 @@ impl Snapshot {
 
     /// Whether this gather can be read only while the cut is held.
     pub fn is_live(&self, index: usize, gather: &Gather<'_>) -> bool {
-        self.places[index] == Place::Original && self.parked.is_none() && gather.bytes > 0
+        matches!(self.places[index], Place::Original) && gather.bytes > 0
     }
 
     pub fn tier(&self, gathers: &[Gather<'_>]) -> SnapshotTier {
         if gathers.iter().enumerate().any(|(index, gather)| self.is_live(index, gather)) {
             SnapshotTier::WriteThrough
-        } else if self.pinned.is_some() || self.parked.is_some() {
+        } else if self.pinned.is_some() || self.has_images {
             SnapshotTier::Pinned
         } else {
             SnapshotTier::Device
@@ -188,28 +244,25 @@ impl Snapshot {
     /// Hands a gather's bytes to `sink` in order.
     pub fn read(
         &self,
-        engine: &Engine,
         index: usize,
         gather: Gather<'_>,
         sink: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let drain = |gather, sink| match engine.copier.drain(gather, sink) {
+        let drain = |gather, sink| match self.copier.drain(gather, sink) {
             // A copy may be in flight from memory that the caller is about to let go of.
-            Err(error) => engine.copier.finishing(|| Err(error)),
+            Err(error) => self.copier.finishing(|| Err(error)),
             done => done,
         };
-        match (self.places[index], &self.parked, &self.pinned) {
-            (Place::Device(address), ..) => {
+        match (&self.places[index], &self.pinned) {
+            (&Place::Device(address), _) => {
                 let spans = [Span { address, bytes: gather.bytes }];
                 drain(Gather { spans: &spans, ..gather }, sink)
             }
-            (Place::Pinned(offset), _, Some(pinned)) => pinned.bytes()[offset as usize..]
+            (&Place::Pinned(offset), Some(pinned)) => pinned.bytes()[offset as usize..]
                 [..gather.bytes as usize]
                 .chunks(PIECE as usize)
                 .try_for_each(sink),
-            (_, Some(parked), _) => gather.spans.iter().try_for_each(|&span| {
-                parked.bytes(gather.device, span)?.chunks(PIECE as usize).try_for_each(&mut *sink)
-            }),
+            (Place::Image(image), _) => image.read(gather.device, gather.spans, &mut |_, piece| sink(piece)),
             _ => drain(gather, sink),
         }
     }

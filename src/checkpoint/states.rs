@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::gate::{Caller, Gate};
 use crate::memory::Names;
+use crate::prefix::{ByPrefix, PrefixMap};
 use crate::store::manifest::Blob;
 
 /// The least time that one callback gets before it counts as stuck, however short the cut's timeout.
@@ -36,11 +37,11 @@ enum Entry {
 }
 
 /// Registered by full name. Dropping them may run the application's code.
-pub(super) struct Registered(BTreeMap<String, Entry>);
+pub(crate) struct Registered(PrefixMap<Entry>);
 
 /// By full name. Application objects are never called or dropped under the lock.
 #[derive(Default)]
-pub(super) struct States(Mutex<BTreeMap<String, Entry>>);
+pub(super) struct States(Mutex<PrefixMap<Entry>>);
 
 impl States {
     pub fn register(&self, name: &str, owner: Arc<dyn Checkpointable>) -> Result<()> {
@@ -80,11 +81,7 @@ impl States {
     }
 
     pub fn forget_under(&self, prefix: &str) -> Registered {
-        let mut entries = self.0.lock();
-        let removed: BTreeMap<_, _>;
-        (removed, *entries) =
-            std::mem::take(&mut *entries).into_iter().partition(|it| it.0.starts_with(prefix));
-        Registered(removed)
+        Registered(self.0.lock().remove_under(prefix))
     }
 
     /// The state under `prefix`, by the rest of its name, and the entries that it came from.
@@ -95,15 +92,15 @@ impl States {
         timeout: Duration,
     ) -> Result<(BTreeMap<String, Blob>, Registered)> {
         let entries = self.0.lock();
-        let under = entries.iter().filter(|(name, _)| name.starts_with(prefix));
+        let under = entries.under(prefix);
         let under: BTreeMap<_, _> = under.map(|(name, entry)| (name.clone(), entry.clone())).collect();
         drop(entries);
-        let _callback = gate.callback(Caller::current().id);
-        let save = |(name, entry): (&String, &Entry)| {
+        let _callback = gate.callback(Caller::current().id, prefix.into());
+        let save = |(name, entry): (&Arc<str>, &Entry)| {
             let state = match entry {
-                Entry::Owned(owner) => {
-                    gate.watching(timeout.max(PATIENCE), || call("save", name, || owner.save()))?.into()
-                }
+                Entry::Owned(owner) => gate
+                    .watching(prefix, timeout.max(PATIENCE), || call("save", name, || owner.save()))?
+                    .into(),
                 Entry::Waiting(state) => state.clone(),
             };
             Ok((name[prefix.len()..].to_owned(), Blob(state)))
@@ -130,18 +127,18 @@ impl States {
         saved: BTreeMap<String, Blob>,
         timeout: Duration,
     ) -> Result<()> {
-        let _callback = gate.callback(Caller::current().id);
+        let _callback = gate.callback(Caller::current().id, prefix.into());
         let (mut entries, mut owned) = (self.0.lock(), Vec::new());
         for (name, Blob(state)) in saved {
             let name = format!("{prefix}{name}");
-            match entries.get(&name) {
+            match entries.get(&*name) {
                 Some(Entry::Owned(owner)) => owned.push((name, owner.clone(), state)),
-                _ => drop(entries.insert(name, Entry::Waiting(state))),
+                _ => drop(entries.insert(name.into(), Entry::Waiting(state))),
             }
         }
         drop(entries);
         owned.iter().try_for_each(|(name, owner, state)| {
-            gate.watching(timeout.max(PATIENCE), || call("restore", name, || owner.restore(state)))
+            gate.watching(prefix, timeout.max(PATIENCE), || call("restore", name, || owner.restore(state)))
         })
     }
 }

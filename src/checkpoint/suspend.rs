@@ -5,11 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::engine::Engine;
-use super::locks::{LockTarget, PATIENCE};
-use super::parked::Parked;
+use super::locks::LockTarget;
+use super::options::Control;
 use super::{SuspendLevel, SuspendOptions};
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::gate::{Cut, Reach, fresh_id};
+use crate::residency::Parked;
+use crate::sync::RECHECK;
 
 /// How long a resume on demand waits before it tries again for memory that someone else has.
 const RETRY: Duration = Duration::from_millis(250);
@@ -34,20 +36,22 @@ impl Engine {
     /// Goes deeper if the runtime is suspended already, and never comes back up.
     pub fn suspend(self: &Arc<Self>, level: SuspendLevel, options: &SuspendOptions) -> Result<()> {
         let _paused = self.arrive()?;
-        let give_up = || self.check_open().and_then(|()| options.control.check_waiting());
+        let control = &options.control.afresh();
+        let give_up = || self.check_open().and_then(|()| control.check_waiting());
         give_up()?;
         if level == SuspendLevel::Full {
             self.driver().check_release_process()?;
         }
         // Health must not be the first to load NVIDIA's libraries while the runtime is suspended.
         self.driver().versions();
-        let _lock = self.locks.take(LockTarget::Everything, &give_up)?;
-        let cut = self.gate().cut(Reach::Process, self.timeout(&options.control), &give_up)?;
+        let _lock = self.take_lock(LockTarget::Everything, control, &|_| give_up())?;
+        let cut = control
+            .waiting(|deadline| self.gate().cut(Reach::Process, self.timeout(control), deadline, &give_up))?;
 
         let before = self.suspension.lock().clone();
         let blank = Suspension { id: 0, level: SuspendLevel::Memory, parked: None, released: false };
         let mut now = Suspension { id: fresh_id(), ..before.clone().unwrap_or(blank) };
-        let outcome = self.go_down(&mut now, level);
+        let outcome = self.go_down(&mut now, level, control);
         if let Err(error) = &outcome {
             if before.is_some() {
                 // It stays as it was, unless the driver now has to be asked for the process back.
@@ -65,14 +69,14 @@ impl Engine {
         outcome.map_err(|error| refused(&error, "stuck halfway to suspended; call resume"))
     }
 
-    fn go_down(&self, suspension: &mut Suspension, level: SuspendLevel) -> Result<()> {
+    fn go_down(&self, suspension: &mut Suspension, level: SuspendLevel, control: &Control) -> Result<()> {
         if !self.gate().is_suspended() {
-            self.drain()?;
+            self.drain_devices(control)?;
             // Futures are completed from what is known to have finished while the driver is out of bounds.
             self.memory.open_heaps().try_for_each(|heap| heap.drain_own())?;
         }
         if suspension.parked.is_none() {
-            suspension.parked.insert(Arc::new(Parked::plan(self)?)).move_out(self)?;
+            suspension.parked.insert(Arc::new(Parked::plan(&self.pager)?)).move_out()?;
         }
         if level == SuspendLevel::Full && !suspension.released {
             // A failure may leave the process locked, which asking for it back undoes.
@@ -86,10 +90,10 @@ impl Engine {
     fn come_up(&self, suspension: &mut Suspension) -> Result<()> {
         let Some(parked) = &suspension.parked else { return Ok(()) };
         if suspension.released {
-            self.driver().reclaim_process(&parked.needs(self))?;
+            self.driver().reclaim_process(&parked.needs())?;
             (suspension.released, suspension.level) = (false, SuspendLevel::Memory);
         }
-        parked.move_back(self)
+        parked.move_back()
     }
 
     /// Keeps the gate shut after the cut.
@@ -100,7 +104,7 @@ impl Engine {
                 return;
             }
             let engine = engine.clone();
-            let work = move || engine.upgrade().inspect(|engine| engine.resume_for_demand(id));
+            let work = move || engine.upgrade().into_iter().for_each(|engine| engine.resume_for_demand(id));
             asked
                 .store(std::thread::Builder::new().name("ctxpool-resume".into()).spawn(work).is_ok(), SeqCst);
         };
@@ -131,15 +135,15 @@ impl Engine {
     fn resume_if(&self, wanted: impl Fn(&Suspension) -> bool) -> Result<()> {
         let _paused = self.arrive()?;
         let give_up = || self.check_open();
-        let _lock = self.locks.take(LockTarget::Resume, &give_up)?;
+        let _lock = self.take_lock(LockTarget::Resume, &Control::default(), &|_| give_up())?;
         let Some(mut suspension) = self.suspension.lock().clone().filter(wanted) else { return Ok(()) };
         let _stillness = loop {
             give_up()?;
-            if let Some(stillness) = self.stillness.try_lock_for(PATIENCE) {
+            if let Some(stillness) = self.stillness.try_lock_for(RECHECK) {
                 break stillness;
             }
         };
-        let cut = self.gate().cut(Reach::Process, Duration::MAX, &give_up)?;
+        let cut = self.gate().cut(Reach::Process, Duration::MAX, None, &give_up)?;
         let outcome = self.come_up(&mut suspension);
         *self.suspension.lock() = outcome.is_err().then_some(suspension);
         outcome.map_err(|error| refused(&error, "cannot resume, so the runtime stays suspended"))?;

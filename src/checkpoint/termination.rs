@@ -12,10 +12,12 @@ use signal_hook::consts::SIGTERM;
 
 use super::engine::{Engine, ScopeState};
 use super::options::Requester;
-use super::save::in_background;
+use super::save::completing;
+use super::timetable::Timetable;
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint};
 use crate::error::{Error, Result, ensure, err};
 use crate::gate::{Caller, fresh_id};
+use crate::prefix::ByPrefix;
 
 /// Beyond this a limit is as good as none, and adding it to the clock could overflow.
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -45,7 +47,9 @@ pub struct ArmedCheckpoint {
 impl ArmedCheckpoint {
     /// Calls it off, or waits for it if it is due already. One that was armed in its place is left alone.
     pub fn disarm(&self) {
-        self.engine.upgrade().inspect(|engine| engine.await_finals_unless_embedded(&self.scope.prefix));
+        if let Some(engine) = self.engine.upgrade() {
+            engine.await_finals_unless_embedded(&self.scope.prefix);
+        }
         let mut last = self.scope.last.lock();
         let disarmed =
             matches!(*last, Final::Armed(id, ..) if id == self.id).then(|| std::mem::take(&mut *last));
@@ -63,19 +67,26 @@ impl fmt::Debug for ArmedCheckpoint {
 
 impl ScopeState {
     /// Starts the final checkpoint, if one is armed.
-    fn begin_final(self: &Arc<Self>) {
+    fn begin_final(self: &Arc<Self>, timetable: &Timetable) {
         let mut last = self.last.lock();
         let Final::Armed(_, engine, directory, limit, options) = &*last else { return };
         let (engine, scope, directory) = (engine.clone(), self.clone(), directory.clone());
         let (deadline, mut options) = (Instant::now() + LONGEST.min(*limit), options.clone());
         (options.control.deadline, options.requester) = (Some(deadline), Requester::Termination);
-        // A little short of the deadline, so that the error names who held it up.
-        options.control.timeout.get_or_insert(LONGEST.min(*limit).mul_f64(0.95));
         self.timers.lock().iter().for_each(|timer| timer.stop());
-        let pending = in_background(move || {
+        let pending = PendingCheckpoint::new();
+        let save = completing(&pending, move || {
             let engine = engine.upgrade().ok_or_else(|| err!(InvalidState, "the runtime is closed"))?;
+            // A little short of the deadline, so that the error names who held it up.
+            options
+                .control
+                .timeout
+                .get_or_insert(deadline.saturating_duration_since(Instant::now()).mul_f64(0.95));
             engine.checkpoint_scope(&scope, &directory, &options)
         });
+        if let Err(error) = timetable.add(Instant::now(), save) {
+            pending.complete(Err(error));
+        }
         *last = Final::Begun(pending, deadline);
     }
 
@@ -127,14 +138,14 @@ impl Engine {
         self.memory
             .shared
             .names
-            .watch(move |name| _ = engine.upgrade().inspect(|it| it.before_removal(name)));
+            .watch(move |name| engine.upgrade().into_iter().for_each(|it| it.before_removal(name)));
     }
 
     /// Comes before a buffer, state or scope of this full name goes. A final checkpoint that is due goes first,
     /// and periodic ones hold back in case the rest is about to follow.
     pub fn before_removal(&self, name: &str) {
         self.await_finals_unless_embedded(name);
-        for scope in self.scopes_under("").iter().filter(|scope| name.starts_with(&*scope.prefix)) {
+        for (_, scope) in self.scopes.lock().above(name) {
             *scope.shrunk.lock() = Some(Instant::now());
         }
     }
@@ -155,13 +166,13 @@ impl Engine {
     ) -> Result<CheckpointResult> {
         let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);
         self.arm(&scope, directory, limit, options)?;
-        scope.begin_final();
+        scope.begin_final(&self.timetable);
         scope.await_final().expect("it has just begun")
     }
 
     /// Starts every final checkpoint that is armed under `prefix`.
     pub fn terminate(&self, prefix: &str) {
-        self.scopes_under(prefix).iter().for_each(ScopeState::begin_final);
+        self.scopes_under(prefix).iter().for_each(|scope| scope.begin_final(&self.timetable));
     }
 
     /// Waits for the final checkpoints that cover anything under `prefix`, starting them if SIGTERM has come.
@@ -170,8 +181,7 @@ impl Engine {
         if TERMINATING.load(SeqCst) {
             self.terminate("");
         }
-        let mut scopes = self.scopes_under("");
-        scopes.retain(|scope| scope.prefix.starts_with(prefix) || prefix.starts_with(&*scope.prefix));
+        let mut scopes: Vec<_> = self.scopes.lock().related(prefix).map(|(_, scope)| scope.clone()).collect();
         scopes.retain(|scope| scope.last.lock().has_begun());
         // A callback could only wait for itself.
         let Some(Ok(_paused)) = (!scopes.is_empty()).then(|| self.arrive()) else { return Vec::new() };

@@ -36,10 +36,17 @@ fn describe(status: &v1::StatusResponse, state: &str) -> Page {
     let problems = status.devices.iter().map(|device| &device.problem);
     problems.filter(|problem| !problem.is_empty()).for_each(|problem| page.line(problem));
     page.table(
-        &["DEVICE", "NAME", "STATE", "USED", "MEMORY"],
+        &["DEVICE", "NAME", "STATE", "USED", "MEMORY", "ROOM"],
         status.devices.iter().map(|it| {
             let state = word(it.state().as_str_name());
-            cells![it.index, it.name, state, Bytes(it.used_bytes), Bytes(it.total_bytes)]
+            cells![
+                it.index,
+                it.name,
+                state,
+                Bytes(it.used_bytes),
+                Bytes(it.total_bytes),
+                Bytes(it.room_bytes)
+            ]
         }),
     );
     page.table(
@@ -57,6 +64,24 @@ fn describe(status: &v1::StatusResponse, state: &str) -> Page {
         holders.map(|(pool, it)| {
             let by = if it.bound { "current()" } else { "lease" };
             cells![it.owner, name(pool), it.device, by, text::millis(it.held_ms as f64), it.scope]
+        }),
+    );
+    page.table(
+        &["SCOPE", "ON", "SIZE", "HITS", "MISSES", "WAITED", "WAKES", "EVICTIONS"],
+        status.scopes.iter().map(|it| {
+            let v1::ResidencyCounts { hits, misses, wait_ms, wakes, evictions } =
+                it.counts.unwrap_or_default();
+            let place = format!("{}{}", it.residency, if it.pinned { " (pinned)" } else { "" });
+            cells![
+                it.name,
+                place,
+                Bytes(it.bytes),
+                hits,
+                misses,
+                text::millis(wait_ms as f64),
+                wakes,
+                evictions
+            ]
         }),
     );
     page.table(

@@ -48,6 +48,8 @@ pub(crate) struct DeviceContext {
     priority: StreamPriority,
     /// Held for the length of a call.
     scratch: Mutex<Option<Buffer>>,
+    /// What the latest call could touch.
+    last_touch: Mutex<Touch>,
     /// The caller that is in an interop block here, or 0.
     lent_to: AtomicU64,
     /// Counts down the calls since the last use of the copy stream.
@@ -61,7 +63,7 @@ pub(crate) struct DeviceContext {
 pub(crate) struct Work<'a> {
     context: &'a DeviceContext,
     stream: Arc<Stream>,
-    scope: Option<&'a str>,
+    touch: &'a Touch,
     scratch: MutexGuard<'a, Option<Buffer>>,
     used_scratch: bool,
 }
@@ -72,6 +74,7 @@ impl DeviceContext {
             device,
             priority,
             scratch: Mutex::default(),
+            last_touch: Mutex::default(),
             lent_to: AtomicU64::new(0),
             copying: AtomicU32::new(0),
             streams: Mutex::default(),
@@ -83,8 +86,8 @@ impl DeviceContext {
         &self.device
     }
 
-    /// Runs a call for a holder that may write only the named buffers under the prefix `scope`.
-    pub fn run(&self, scope: Option<&str>, call: &mut dyn FnMut(&mut Work<'_>) -> Result<()>) -> Result<()> {
+    /// Runs a call for a holder that may write only the named buffers that `touch` contains.
+    pub fn run(&self, touch: &Touch, call: &mut dyn FnMut(&mut Work<'_>) -> Result<()>) -> Result<()> {
         let heap = self.device.heap();
         ensure!(
             !Gate::is_inside_call() || self.lent_to.load(Relaxed) != Caller::current().id,
@@ -92,16 +95,28 @@ impl DeviceContext {
             "this context is lent to an interop block; make the call before or after the block"
         );
         heap.with_retry(|| {
-            let _pass = heap.shared.gate.enter(heap.index, Touch::Names(scope.unwrap_or("")))?;
+            let _pass = heap.shared.gate.enter(heap.index, touch.clone())?;
             let scratch = self.scratch.lock();
             let stream = self.compute_stream()?;
+            self.change_scope(touch)?;
             // So that a later copy can wait for the calls before this one without waiting for this one too.
             if let Some(left) = self.copying.load(Relaxed).checked_sub(1) {
                 self.copying.store(left, Relaxed);
                 stream.separate()?;
             }
-            call(&mut Work { context: self, stream, scope, scratch, used_scratch: false })
+            call(&mut Work { context: self, stream, touch, scratch, used_scratch: false })
         })
+    }
+
+    /// Lets a cut or an eviction wait for one scope's work on these streams without waiting for the next one's.
+    #[inline]
+    fn change_scope(&self, touch: &Touch) -> Result<()> {
+        let mut last = self.last_touch.lock();
+        if *last != *touch {
+            self.streams.lock().iter().flatten().try_for_each(Stream::separate)?;
+            *last = touch.clone();
+        }
+        Ok(())
     }
 
     /// The compute stream, for someone who may put work on it.
@@ -119,29 +134,34 @@ impl DeviceContext {
     }
 
     /// Runs something that touches no buffer, without waiting for the call in progress.
-    fn beside<T>(&self, scope: Option<&str>, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn beside<T>(&self, touch: &Touch, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let heap = self.device.heap();
-        let _pass = heap.shared.gate.enter(heap.index, Touch::Names(scope.unwrap_or("")))?;
+        let _pass = heap.shared.gate.enter(heap.index, touch.clone())?;
         call()
     }
 
-    pub fn stream_handle(&self, scope: Option<&str>) -> Result<u64> {
-        self.beside(scope, || Ok(self.compute_stream()?.raw().handle))
+    pub fn stream_handle(&self, touch: &Touch) -> Result<u64> {
+        self.beside(touch, || self.change_scope(touch).and_then(|()| Ok(self.compute_stream()?.raw().handle)))
     }
 
-    pub fn synchronize(&self, scope: Option<&str>) -> Result<()> {
-        self.beside(scope, || {
+    pub fn synchronize(&self, touch: &Touch) -> Result<()> {
+        self.beside(touch, || {
             let streams = self.streams.lock().clone();
             streams.iter().flatten().try_for_each(Stream::synchronize)
         })
     }
 
-    pub fn completion(&self, scope: Option<&str>) -> Result<Completion> {
-        self.beside(scope, || {
+    pub fn completion(&self, touch: &Touch) -> Result<Completion> {
+        self.beside(touch, || {
             let streams = self.streams.lock();
             let events = streams.iter().flatten().map(Stream::event).collect::<Result<_>>()?;
             self.device.heap().shared.poller.watch(events)
         })
+    }
+
+    /// Gives up the scratch, unless a call is using it. Makes no driver call.
+    pub fn release_scratch(&self) {
+        drop(self.scratch.try_lock().and_then(|mut scratch| scratch.take()));
     }
 
     /// Gives up the streams and scratch, unless a call is using them. Makes no driver call.
@@ -192,7 +212,7 @@ impl<'a> Work<'a> {
         if self.scratch.as_ref().is_none_or(|scratch| scratch.size_bytes() < bytes) {
             self.mark_scratch();
             *self.scratch = None;
-            let scratch = self.context.device.create(Kind::Scratch, None, DType::U8, &[bytes], None)?;
+            let scratch = self.context.device.create(Kind::Scratch, DType::U8, &[bytes])?;
             submit(&self.stream, &[scratch.write()], || Ok(()))?;
             *self.scratch = Some(scratch);
         }
@@ -227,13 +247,15 @@ impl<'a> Work<'a> {
                 self.driver().poison().check(buffer.device())?;
             }
             self.context.profiler.note(buffer.span());
-            if let (true, Some(scope), Some(name)) = (usage.writes, self.scope, buffer.name()) {
+            if let (true, Some(name)) = (usage.writes, buffer.name()) {
                 ensure!(
-                    name.starts_with(scope),
+                    self.touch.contains(name),
                     InvalidArgument,
-                    "this lease named the scope {scope:?}, so it cannot write {buffer}: that buffer's checkpoints \
-                     would not wait for it"
+                    "this lease named the {}, so it cannot write {buffer}: that buffer's checkpoints would not wait \
+                     for it",
+                    self.touch
                 );
+                self.heap().shared.gate.check_may_write(name)?;
             }
         }
         Ok(())

@@ -13,11 +13,7 @@ use super::DeviceContext;
 use crate::backend::Span;
 use crate::error::Result;
 use crate::gate::Touch;
-use crate::stream::{Event, Stream};
-
-/// Short work is waited for without sleeping, since the shortest sleep is several times as long.
-const SPIN: Duration = Duration::from_micros(100);
-const LONGEST_NAP: Duration = Duration::from_micros(500);
+use crate::stream::{Event, Stream, nap};
 
 #[derive(Default)]
 pub(super) struct Profiler {
@@ -90,10 +86,7 @@ impl DeviceContext {
                 return Ok(Reading { device_time: end.since(&start)?, memory_bytes });
             }
             drop(pass);
-            match began.elapsed() {
-                waited if waited < SPIN => std::hint::spin_loop(),
-                waited => std::thread::sleep(LONGEST_NAP.min(waited / 16)),
-            }
+            nap(began.elapsed());
         }
     }
 }

@@ -9,11 +9,13 @@ use super::operations::Operations;
 use super::proto::v1;
 use crate::backend::Backend;
 use crate::checkpoint::SuspendLevel;
+use crate::memory::{Region, ResidencyStats};
 use crate::pool::{PoolInner, PoolStats};
 use crate::runtime::{DeviceState, LIBRARIES};
 
 /// For each pool. A basic pool can have a holder for every thread.
 const MAX_HOLDERS: usize = 100;
+const MAX_SCOPES: usize = 1000;
 
 /// Asks the embedder for names, so it must not run on the server's thread.
 pub(super) fn gather(operations: &Operations) -> Result<v1::StatusResponse, Status> {
@@ -31,6 +33,7 @@ pub(super) fn gather(operations: &Operations) -> Result<v1::StatusResponse, Stat
         problem: health.problem.clone().unwrap_or_default(),
         used_bytes: device.used_bytes(),
         total_bytes: device.total_bytes(),
+        room_bytes: device.memory_stats().room_bytes,
     });
     let libraries = LIBRARIES.into_iter().zip(health.libraries()).map(|(name, version)| v1::Library {
         name: name.into(),
@@ -54,7 +57,33 @@ pub(super) fn gather(operations: &Operations) -> Result<v1::StatusResponse, Stat
         libraries: libraries.collect(),
         pools: core.pools.open().iter().map(|inner| pool(inner, &names)).collect(),
         operations: operations.under_way(),
+        residency: Some(counts(core.pager.stats())),
+        scopes: core
+            .memory
+            .shared
+            .names
+            .regions("")
+            .iter()
+            .take(MAX_SCOPES)
+            .map(|region| scope(region))
+            .collect(),
     })
+}
+
+fn scope(region: &Region) -> v1::EvictableScope {
+    v1::EvictableScope {
+        name: region.name().into(),
+        residency: format!("{:?}", region.residency()).to_lowercase(),
+        bytes: region.shares().iter().map(|(_, share)| share.bytes).sum(),
+        pinned: region.status().kept,
+        counts: Some(counts(region.stats())),
+    }
+}
+
+fn counts(
+    ResidencyStats { hits, misses, wait_time, wakes, evictions, .. }: ResidencyStats,
+) -> v1::ResidencyCounts {
+    v1::ResidencyCounts { hits, misses, wait_ms: wait_time.as_millis() as u64, wakes, evictions }
 }
 
 fn pool(inner: &PoolInner, names: &HashMap<u64, String>) -> v1::Pool {
@@ -66,7 +95,7 @@ fn pool(inner: &PoolInner, names: &HashMap<u64, String>) -> v1::Pool {
         owner: holding.owner_name(names),
         device: holding.device as u32,
         held_ms: holding.age.as_millis() as u64,
-        scope: holding.scope.as_deref().and_then(|scope| scope.strip_suffix('/')).unwrap_or_default().into(),
+        scope: holding.touch.scopes().collect::<Vec<_>>().join(","),
         bound: holding.bound,
     });
     v1::Pool {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::shares::{Group, apportion, check_weights};
 use crate::backend::{Backend, DeviceInfo};
 use crate::error::{Bytes, Result, ensure};
-use crate::memory::{BACKING, Memory};
+use crate::memory::{LARGEST_PIECE, Memory};
 
 /// The weight of the latest measurement in a device's speed.
 const SMOOTHING: f64 = 0.6;
@@ -85,7 +85,7 @@ impl Room {
             let members: Vec<usize> = left.extract_if(.., |at| card(*at) == card(first)).collect();
             let (free, mut least_cached) = (devices[first].free_bytes()?, u64::MAX);
             let part = free / members.len() as u64;
-            let mappable = part.saturating_sub(FOR_LIBRARIES) / BACKING * BACKING;
+            let mappable = part.saturating_sub(FOR_LIBRARIES) / LARGEST_PIECE * LARGEST_PIECE;
             for &at in &members {
                 let stats = devices[at].memory_stats();
                 // Freed memory that a device keeps mapped serves that device only.

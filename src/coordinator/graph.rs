@@ -12,14 +12,14 @@ use smallvec::SmallVec;
 
 use super::task::Job;
 use crate::error::{Error, Result, ensure, err};
+use crate::memory::{RoomRequest, ScopeSet};
 
 /// What a task asks for.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Terms {
     pub priority: i32,
     pub device: Option<usize>,
-    /// The prefix of a scope other than the root.
-    pub scope: Option<Arc<str>>,
+    pub scopes: Option<Arc<ScopeSet>>,
 }
 
 /// Who may be waiting for a task, besides its submitter.
@@ -36,6 +36,8 @@ pub(super) struct Node {
     pub terms: Terms,
     /// An embedder keeps the body itself.
     pub job: Option<Arc<dyn Job>>,
+    /// Keeps its scope's place on the device, from being held for that until it starts.
+    pub room: Option<Arc<RoomRequest>>,
     /// The caller that submitted it.
     pub sponsor: u64,
     pub lineage: Lineage,

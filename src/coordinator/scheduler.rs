@@ -18,6 +18,7 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -28,7 +29,7 @@ use super::task::Job;
 use crate::context::Reading;
 use crate::error::{Error, ErrorKind, Result, ensure, err};
 use crate::gate::{Caller, Gate, Holding, LeaseSource, Touch};
-use crate::memory::no_such_device;
+use crate::memory::{Goal, Need, Regions, RequestTerms, RoomRequest, Verdict, no_such_device};
 use crate::pool::{Pool, Request, Token};
 
 /// How long a worker with nothing to do stays awake, and then how long it stays at all.
@@ -66,8 +67,8 @@ struct State {
     placement: Placement,
     /// Tasks that will not run, each with its error, or with none if a dependency failed.
     skipped: VecDeque<(u64, Option<Error>)>,
-    /// Ready tasks that the gate holds, by their sponsors and scope.
-    held: HashMap<(Sponsors, Option<Arc<str>>), Vec<u64>>,
+    /// Ready tasks that the gate holds or whose scope is away, by their sponsors, scope and regions' ids.
+    held: HashMap<(Sponsors, Touch, Vec<u64>), HeldTasks>,
     /// The task that each worker is running.
     running: HashMap<u64, u64>,
     /// The line that each worker's submissions continue, until it has another task.
@@ -76,6 +77,20 @@ struct State {
     /// A worker has been woken or spawned, and has not come yet. There is one such at a time.
     summoned: bool,
     closed: Option<Error>,
+}
+
+#[derive(Default)]
+struct HeldTasks {
+    ids: Vec<u64>,
+    room: Option<Arc<RoomRequest>>,
+}
+
+struct Review(Weak<Scheduler>);
+
+impl Wake for Review {
+    fn wake(self: Arc<Self>) {
+        self.0.upgrade().into_iter().for_each(|scheduler| scheduler.review());
+    }
 }
 
 /// What a worker is to do about a task. Either way it then calls [`Scheduler::finish`].
@@ -179,8 +194,9 @@ impl Scheduler {
 
     fn make_ready(&self, state: &mut State, id: u64) {
         let node = state.graph.node(id);
+        let device = node.terms.device.or_else(|| node.terms.scopes.as_ref()?.home());
         let rank = Rank { depth: node.depth, priority: node.terms.priority, id: Reverse(id) };
-        if let Err(error) = state.placement.place(rank, node.terms.device, self.gate.poison()) {
+        if let Err(error) = state.placement.place(rank, device, self.gate.poison()) {
             state.skipped.push_back((id, Some(error)));
         }
     }
@@ -249,7 +265,11 @@ impl Scheduler {
     /// Gets a lease for a task that has been given a slot, or else frees the slot and puts the task elsewhere.
     fn lease_for(&self, state: &mut MutexGuard<'_, State>, id: u64, device: usize) -> Option<Token> {
         let worker = Caller::current().id;
-        let group = (self.sponsors(&state.graph, id), state.graph.node(id).terms.scope.clone());
+        let (sponsors, scopes) = (self.sponsors(&state.graph, id), state.graph.node(id).terms.scopes.clone());
+        let mut request =
+            Request { name: Some(self.holder.clone()), scopes, ..Request::lease(worker, worker, device) };
+        let regions = request.scopes.as_ref().map(|scopes| scopes.regions.clone()).unwrap_or_default();
+        let group = (sponsors, request.touch().clone(), regions.iter().map(|region| region.id).collect());
         let lease = if state.placement.loads[device].tasks.users > MOST_RUNNING {
             Err(err!(
                 InvalidState,
@@ -259,19 +279,25 @@ impl Scheduler {
         } else if state.held.contains_key(&group) {
             Ok(None)
         } else {
-            let (name, (sponsors, scope)) = (Some(self.holder.clone()), &group);
-            let request = Request { name, scope: scope.clone(), ..Request::lease(worker, worker, device) };
-            MutexGuard::unlocked(state, || self.lease(&request, *sponsors))
+            MutexGuard::unlocked(state, || self.lease(&mut request, sponsors))
         };
         match lease {
             Ok(Some(token)) if state.closed.is_none() => {
-                state.graph.node(id).placed = Some((device, worker));
+                let node = state.graph.node(id);
+                (node.placed, node.room) = (Some((device, worker)), None);
                 state.running.insert(worker, id);
                 return Some(token);
             }
             Ok(Some(token)) => _ = MutexGuard::unlocked(state, || self.pool.inner().release(token)),
             _ if state.closed.is_some() => {}
-            Ok(None) => state.held.entry(group).or_default().push(id),
+            Ok(None) => {
+                let earlier = state.graph.node(id).room.take();
+                let held = state.held.entry(group).or_default();
+                held.ids.push(id);
+                if held.room.is_none() && !regions.is_empty() {
+                    held.room = Some(self.ask_for(regions, sponsors, earlier));
+                }
+            }
             Err(error) if error.kind() == ErrorKind::Fatal => self.make_ready(state, id),
             Err(error) => state.skipped.push_back((id, Some(error))),
         }
@@ -279,6 +305,26 @@ impl Scheduler {
             state.placement.vacate(device);
         }
         None
+    }
+
+    /// A request that takes the place in the queue of an `earlier` one.
+    fn ask_for(
+        &self,
+        regions: Regions,
+        sponsors: Sponsors,
+        earlier: Option<Arc<RoomRequest>>,
+    ) -> Arc<RoomRequest> {
+        let terms = RequestTerms::new(Need { regions, room: None }, Goal::Lease, Duration::MAX);
+        let since = earlier.map_or(terms.since, |earlier| earlier.terms().since);
+        let terms = RequestTerms {
+            impatient: self.gate.open_leases().iter().any(|it| it.holds_room_for(&sponsors)),
+            since,
+            ..terms
+        };
+        let requests = &self.pool.inner().devices()[0].heap().shared.requests;
+        let request = Arc::new(requests.submit(terms, Arc::new(Review(self.this.clone())).into()));
+        requests.review();
+        request
     }
 
     fn sponsors(&self, graph: &Graph, id: u64) -> Sponsors {
@@ -289,8 +335,9 @@ impl Scheduler {
         [*sponsor, origin, elder.map_or(0, |(_, worker)| worker)]
     }
 
-    fn lease(&self, request: &Request, sponsors: Sponsors) -> Result<Option<Token>> {
+    fn lease(&self, request: &mut Request, sponsors: Sponsors) -> Result<Option<Token>> {
         let inner = self.pool.inner();
+        let touch = request.touch().clone();
         let mut token = inner.try_quick(request);
         for sponsor in sponsors {
             if token.is_none() && sponsor != 0 {
@@ -298,8 +345,7 @@ impl Scheduler {
             }
         }
         // The gate admits a sponsor that is running a callback. Asked afterwards, this cannot miss that.
-        let touch = Touch::Names(request.scope.as_deref().unwrap_or(""));
-        if let Some(token) = token.take_if(|_| self.gate.is_holding(touch)) {
+        if let Some(token) = token.take_if(|_| self.gate.is_holding(&touch)) {
             inner.release(token);
         }
         token.map(|token| inner.resolve(token).map(|(context, _)| context.start_profile())).transpose()?;
@@ -350,18 +396,29 @@ impl Scheduler {
         let mut state = self.state.lock();
         let mut ready: Vec<u64> =
             state.placement.stranded(self.gate.poison()).iter().map(|rank| rank.id.0).collect();
-        if let Some(admission) = admission {
-            let admitted =
-                state.held.extract_if(|(sponsors, scope), _| admission.admits(sponsors, scope.as_deref()));
-            ready.extend(admitted.flat_map(|(_, tasks)| tasks));
+        let groups = if admission.is_some() { std::mem::take(&mut state.held) } else { HashMap::new() };
+        for (group, held) in groups {
+            let (sponsors, touch, _) = &group;
+            let is_admitted = admission.as_ref().is_some_and(|admission| admission.admits(sponsors, touch));
+            match held.room.as_ref().map_or(Verdict::Met, |room| room.verdict()) {
+                Verdict::Failed(error) => {
+                    state.skipped.extend(held.ids.iter().map(|&id| (id, Some(error.clone()))))
+                }
+                Verdict::Met if is_admitted => {
+                    held.ids.iter().for_each(|&id| state.graph.node(id).room = held.room.clone());
+                    ready.extend(held.ids);
+                }
+                _ if self.gate.is_stuck(touch) => {
+                    let stuck = held
+                        .ids
+                        .iter()
+                        .map(|&id| (id, Some(err!(InvalidState, "task {id} {BEHIND_A_CALLBACK}"))));
+                    state.skipped.extend(stuck);
+                }
+                _ => _ = state.held.insert(group, held),
+            }
         }
         ready.into_iter().for_each(|id| self.make_ready(&mut state, id));
-        if any_held && self.gate.is_stuck() {
-            let held = std::mem::take(&mut state.held).into_values().flatten();
-            state
-                .skipped
-                .extend(held.map(|id| (id, Some(err!(InvalidState, "task {id} {BEHIND_A_CALLBACK}")))));
-        }
         // In case a thread could not be started.
         state.summoned = false;
         let still_held = !state.held.is_empty();

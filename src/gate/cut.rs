@@ -1,59 +1,56 @@
 //! Taking the cut. See the note in the parent module.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::{BANK, CHANGE, Caller, Gate, Holding, Phase, Touch, fresh_id};
-use crate::error::{Result, ensure, err};
+use super::{Caller, Gate, Holding, ScopeLock, State, Touch, time_left};
+use crate::error::{Error, Result, ensure, err};
+use crate::sync::Signal;
 
-/// Leases and calls end without taking the gate's lock, so a signal can be missed for this long.
-pub(super) const POLL: Duration = Duration::from_millis(1);
 /// Leases that keep a cut waiting this long, or half its timeout, may have leaked.
 const LONG_WAIT: Duration = Duration::from_secs(15);
 
 /// What a cut stops.
 #[derive(Clone, Debug)]
 pub(crate) enum Reach {
-    /// Work that may touch names with this prefix, which is empty or ends in `/`.
+    /// Work that may touch the scope with this prefix.
     Scope(Arc<str>),
     /// Everything that calls the driver.
     Process,
 }
 
-impl Reach {
-    pub(super) fn covers(&self, touch: Touch<'_>) -> bool {
-        match (self, touch) {
-            (Reach::Process, _) => true,
-            (Reach::Scope(_), Touch::Driver) => false,
-            (Reach::Scope(scope), Touch::Names(names)) => {
-                scope.starts_with(names) || names.starts_with(&**scope)
-            }
-        }
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Phase {
+    Draining,
+    Closing,
+    Held,
 }
 
-/// A place in the queue for the cut. Its caller's leases count as paused until it is dropped.
-pub(crate) struct Pause {
-    gate: Arc<Gate>,
-    ticket: u64,
+/// A cut that has left the queue.
+pub(super) struct ActiveCut {
+    pub phase: Phase,
+    pub stops_driver: bool,
+    /// Raised when a lease or call that it may be waiting for ends.
+    pub progress: Arc<Signal>,
+    /// When the callback that is saving or restoring state counts as stuck.
+    pub stuck_at: Option<Instant>,
+    number: u64,
 }
 
-/// Counts a caller's leases as paused while it waits for something other than the cut.
+/// Counts a caller's leases as paused while it asks for a cut, or waits for someone who does.
 pub(crate) struct Paused {
     gate: Arc<Gate>,
     caller: u64,
+    leases: Vec<Touch>,
 }
 
 /// The gate, held. Dropping it lets work go on. Its holder calls the driver without a pass.
 pub(crate) struct Cut {
-    pause: Pause,
-}
-
-/// Lets a caller through the gate, and forbids it a cut, until dropped.
-pub(crate) struct Callback {
     gate: Arc<Gate>,
-    caller: u64,
+    prefix: Arc<str>,
+    stops_driver: bool,
+    progress: Arc<Signal>,
+    _place: ScopeLock,
 }
 
 impl Gate {
@@ -66,202 +63,212 @@ impl Gate {
             "cannot checkpoint, restore, suspend or close inside an interop block; end the block first"
         );
         ensure!(
-            !self.state.lock().callbacks.contains(&Caller::current().id),
+            self.callback_scope().is_none(),
             InvalidState,
             "cannot checkpoint, restore, suspend or close from a callback of one"
         );
         Ok(())
     }
 
-    /// Waits for this caller's turn, then up to `timeout` for leases and calls to finish.
+    /// Waits for the related cuts that came first, then for leases and calls to finish. The caller has paused its
+    /// own. All of that ends at `deadline`; with none, only the second wait ends, after `timeout`.
     ///
     /// `give_up` is asked throughout, with no lock held, and ends the wait with its error. The device is not
-    /// drained. While suspended, the cut is had as soon as its turn comes.
+    /// drained. While suspended, the cut is had as soon as it leaves the queue.
     pub fn cut(
         self: &Arc<Self>,
         reach: Reach,
         timeout: Duration,
+        deadline: Option<Instant>,
         give_up: &dyn Fn() -> Result<()>,
     ) -> Result<Cut> {
         self.check_may_cut()?;
-        let pause = Pause { gate: self.clone(), ticket: fresh_id() };
-        self.state.lock().cutters.push_back((pause.ticket, Caller::current().id));
-        self.progress.notify_all();
-        self.poll_until(None, give_up, || self.state.lock().cutters[0].0 == pause.ticket)?;
+        let give_up =
+            || self.check_not_closed().and_then(|()| self.poison().check_all()).and_then(|()| give_up());
+        let late = |what: &str| -> Error {
+            err!(Checkpoint, "gave up after {timeout:?} waiting for {what}. Nothing has changed")
+        };
+        let (prefix, stops_driver) = match reach {
+            Reach::Scope(prefix) => (prefix, false),
+            Reach::Process => ("".into(), true),
+        };
+        let place = self.queue.take(prefix.clone(), deadline, &|_| give_up())?;
+        let place = place.ok_or_else(|| {
+            late("a checkpoint, restore or suspend of this scope, or of one around or inside it")
+        })?;
+        self.stand_back(deadline, &give_up)?;
 
-        let cut = Cut { pause };
-        let deadline = Instant::now().checked_add(timeout);
-        let suspicious = Some(Instant::now() + LONG_WAIT.min(timeout / 2));
-        let set = |phase| self.change(|state| state.cut = Some((reach.clone(), phase)));
-        if self.is_suspended() {
-            set(Phase::Held);
+        let cut = Cut { gate: self.clone(), prefix, stops_driver, progress: Arc::default(), _place: place };
+        let suspended = self.change(|state| {
+            let phase = if state.suspended { Phase::Held } else { Phase::Draining };
+            let (number, progress) = (state.fairness.begin(), cut.progress.clone());
+            state.cuts.insert(
+                cut.prefix.clone(),
+                ActiveCut { phase, stops_driver, progress, stuck_at: None, number },
+            );
+            state.suspended
+        });
+        if suspended {
             return self.check_not_closed().map(|()| cut);
         }
+        let deadline = deadline.or_else(|| Instant::now().checked_add(timeout));
+        let suspicious = Instant::now() + LONG_WAIT.min(timeout / 2);
+        let suspicious = Some(deadline.map_or(suspicious, |deadline| deadline.min(suspicious)));
         loop {
-            set(Phase::Draining);
-            let drained = || self.awaited(&reach).is_empty();
-            if !self.poll_until(suspicious, give_up, drained)? && !timeout.is_zero() {
+            let drained = || cut.awaited().is_empty();
+            if !cut.wait_until(suspicious, &give_up, drained)? && !timeout.is_zero() {
                 self.embedder.collect();
             }
-            if !self.poll_until(deadline, give_up, drained)? {
-                let holders = Holding::describe(&mut self.awaited(&reach), 8, self.embedder());
+            if !cut.wait_until(deadline, &give_up, drained)? {
+                let holders = Holding::describe(&mut cut.awaited(), 8, self.embedder());
                 return Err(err!(
                     Checkpoint,
-                    "gave up after {timeout:?} waiting for open leases, held by {holders}. Nothing has changed. \
-                     Close leases between steps, have them name their scope, or raise the cut timeout"
+                    "{}. Close leases between steps, have them name their scope, or raise the cut timeout",
+                    late(&format!("open leases, held by {holders}"))
                 ));
             }
-            set(Phase::Held);
-            // The idle bank is empty unless an earlier cut timed out on it.
-            let word = self.word.load(SeqCst);
-            let mut quiet = self.poll_until(deadline, give_up, || !self.in_flight(word ^ BANK))?;
-            if quiet {
-                let state = self.state.lock();
-                self.word.store((self.word.load(SeqCst) ^ BANK) + CHANGE, SeqCst);
-                drop(state);
-                quiet = self.poll_until(deadline, give_up, || !self.in_flight(word))?;
+            cut.set(&mut self.state.lock(), Phase::Closing);
+            if !cut.wait_until(deadline, &give_up, || !cut.has_calls_in_flight())? {
+                return Err(late("a call or an interop block to return"));
             }
-            ensure!(
-                quiet,
-                Checkpoint,
-                "gave up after {timeout:?} waiting for a call or an interop block to return. Nothing has changed"
-            );
-            // A holder may have taken another lease behind the scan.
-            if drained() {
+            if cut.try_hold() {
                 return self.check_not_closed().map(|()| cut);
             }
+            self.wake();
         }
     }
 
-    /// The open leases that a cut must wait for.
-    fn awaited(&self, reach: &Reach) -> Vec<Holding> {
-        let state = self.state.lock();
-        let cutters = state.cutters.iter().map(|&(_, caller)| caller);
-        let paused: Vec<u64> = cutters.chain(state.paused.iter().copied()).collect();
-        drop(state);
-        let mut leases = self.open_leases();
-        leases.retain(|lease| {
-            reach.covers(Touch::Names(lease.scope.as_deref().unwrap_or("")))
-                && !paused.contains(&lease.holder())
-        });
-        leases
-    }
-
-    /// Returns false at the deadline.
-    fn poll_until(
-        &self,
-        deadline: Option<Instant>,
-        give_up: &dyn Fn() -> Result<()>,
-        done: impl Fn() -> bool,
-    ) -> Result<bool> {
+    /// See [`super::fairness`]. It takes at most half of the time that is left.
+    fn stand_back(&self, deadline: Option<Instant>, give_up: &dyn Fn() -> Result<()>) -> Result<()> {
+        let halfway =
+            deadline.map(|deadline| Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2);
         loop {
-            self.check_not_closed()?;
-            self.driver.poison().check_all()?;
+            let seen = self.changed.seen();
+            // The model checker needs the same steps whatever the clock says.
+            #[cfg(test)]
+            if crate::sync::model::switch() {
+                return Ok(());
+            }
+            let pause = self.state.lock().fairness.pause();
+            let Some((pause, left)) = pause.zip(time_left(halfway)) else { return Ok(()) };
             give_up()?;
-            if done() {
-                return Ok(true);
-            }
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return Ok(false);
-            }
-            self.progress.wait_for(&mut self.state.lock(), POLL);
+            self.changed.wait(seen, pause.min(left));
         }
     }
 
     /// Pauses the caller's leases, if it has any.
     pub fn pause_holder(self: &Arc<Self>) -> Option<Paused> {
         let caller = Caller::current().id;
-        self.open_leases().iter().any(|lease| lease.holder() == caller).then(|| {
-            self.state.lock().paused.push(caller);
-            Paused { gate: self.clone(), caller }
-        })
+        let own = self.open_leases().into_iter().filter(|lease| lease.holder() == caller);
+        let leases: Vec<Touch> = own.map(|lease| lease.touch).collect();
+        if leases.is_empty() {
+            return None;
+        }
+        *self.state.lock().paused.entry(caller).or_default() += 1;
+        leases.iter().for_each(|touch| self.made_progress(touch));
+        Some(Paused { gate: self.clone(), caller, leases })
     }
 
-    /// Whether a caller is waiting for a cut, and so for nothing else.
+    /// Whether a caller with a lease is waiting for a cut, and so for nothing else.
     pub fn is_paused(&self, caller: u64) -> bool {
-        !self.is_open() && {
-            let state = self.state.lock();
-            state.paused.contains(&caller) || state.cutters.iter().any(|&(_, cutter)| cutter == caller)
-        }
+        !self.is_open() && self.state.lock().paused.contains_key(&caller)
     }
 
-    /// Whether a cut lets only callbacks do such work now.
-    pub fn is_holding(&self, touch: Touch<'_>) -> bool {
-        !self.is_open() && self.state.lock().holds(touch)
-    }
-
-    /// Whether the current caller is running a callback that held work has to wait for.
-    pub fn is_held_for_caller(&self) -> bool {
-        !self.is_open() && {
-            let state = self.state.lock();
-            (state.suspended || matches!(state.cut, Some((_, Phase::Held))))
-                && state.callbacks.contains(&Caller::current().id)
-        }
-    }
-
-    /// Runs a callback that work is held for, and that must not unwind. After `patience` it counts as stuck.
-    pub fn watching<T>(&self, patience: Duration, callback: impl FnOnce() -> T) -> T {
-        self.state.lock().stuck_at = Instant::now().checked_add(patience);
-        let outcome = callback();
-        self.state.lock().stuck_at = None;
-        outcome
-    }
-
-    /// Whether such a callback has been running for so long that it may be waiting for the work that is held.
-    pub fn is_stuck(&self) -> bool {
-        self.state.lock().stuck_at.is_some_and(|at| at <= Instant::now())
-    }
-
-    /// Marks `caller` as running one of the application's callbacks.
-    pub fn callback(self: &Arc<Self>, caller: u64) -> Callback {
-        self.state.lock().callbacks.push(caller);
-        Callback { gate: self.clone(), caller }
+    /// Whether a cut lets only callbacks start such work now.
+    pub fn is_holding(&self, touch: &Touch) -> bool {
+        !self.is_open() && self.state.lock().phase(touch) >= Some(Phase::Closing)
     }
 }
 
 impl Cut {
+    fn set(&self, state: &mut State, phase: Phase) {
+        state.cuts.get_mut(&self.prefix).expect("a cut is listed until it is dropped").phase = phase;
+    }
+
+    fn leases(&self) -> Vec<Holding> {
+        let mut leases = self.gate.open_leases();
+        leases.retain(|lease| lease.touch.reaches(&self.prefix));
+        leases
+    }
+
+    /// The open leases that it must wait for.
+    fn awaited(&self) -> Vec<Holding> {
+        let (mut leases, state) = (self.leases(), self.gate.state.lock());
+        leases.retain(|lease| !state.paused.contains_key(&lease.holder()));
+        leases
+    }
+
+    fn has_calls_in_flight(&self) -> bool {
+        self.gate.in_flight(|touch| self.stops_driver || touch.reaches(&self.prefix))
+    }
+
+    /// Goes on to be held, or back to draining if a holder has taken another lease or gone back to work.
+    fn try_hold(&self) -> bool {
+        let (leases, mut state) = (self.leases(), self.gate.state.lock());
+        let quiet = leases.iter().all(|lease| state.paused.contains_key(&lease.holder()))
+            && !self.has_calls_in_flight();
+        self.set(&mut state, if quiet { Phase::Held } else { Phase::Draining });
+        quiet
+    }
+
+    /// Returns false at the deadline.
+    fn wait_until(
+        &self,
+        deadline: Option<Instant>,
+        give_up: &dyn Fn() -> Result<()>,
+        done: impl Fn() -> bool,
+    ) -> Result<bool> {
+        loop {
+            let seen = self.progress.seen();
+            give_up()?;
+            if done() {
+                return Ok(true);
+            }
+            let Some(left) = time_left(deadline) else { return Ok(false) };
+            self.progress.wait(seen, left);
+        }
+    }
+
     /// Keeps the gate shut after this cut. `on_demand` is called, often and from any thread, while someone
     /// is held by that; it must not block.
     pub fn suspend(&self, on_demand: Option<Arc<dyn Fn() + Send + Sync>>) {
-        self.pause.gate.change(|state| (state.suspended, state.on_demand) = (true, on_demand));
+        self.gate.change(|state| (state.suspended, state.on_demand) = (true, on_demand));
     }
 
     /// Lets the gate open when this cut ends.
     pub fn resume(&self) {
-        self.pause.gate.change(|state| (state.suspended, state.on_demand) = (false, None));
+        self.gate.change(|state| (state.suspended, state.on_demand) = (false, None));
     }
 }
 
 impl Drop for Cut {
     fn drop(&mut self) {
-        // Pools serve their waiters here, before the next cut gets its turn, so cuts cannot starve leases.
-        self.pause.gate.change(|state| state.cut = None);
-    }
-}
-
-impl Drop for Pause {
-    fn drop(&mut self) {
-        self.gate.state.lock().cutters.retain(|&(ticket, _)| ticket != self.ticket);
-        self.gate.progress.notify_all();
+        self.gate.change(|state| {
+            state.cuts.remove(&self.prefix).into_iter().for_each(|cut| state.fairness.end(cut.number))
+        });
+        // Pools serve their waiters here, before the next cut leaves the queue, so cuts cannot starve leases.
+        self.gate.wake();
     }
 }
 
 impl Drop for Paused {
     fn drop(&mut self) {
-        // A cut that has stopped waiting for this caller must not see it go back to work.
         let mut state = self.gate.state.lock();
-        self.gate.changed.wait_while(&mut state, |state| matches!(state.cut, Some((_, Phase::Held))));
-        if let Some(at) = state.paused.iter().position(|&caller| caller == self.caller) {
-            state.paused.swap_remove(at);
+        let times = state.paused.remove(&self.caller).unwrap_or(1) - 1;
+        if times > 0 {
+            state.paused.insert(self.caller, times);
+            return;
         }
-    }
-}
-
-impl Drop for Callback {
-    fn drop(&mut self) {
-        let mut state = self.gate.state.lock();
-        if let Some(at) = state.callbacks.iter().position(|&caller| caller == self.caller) {
-            state.callbacks.swap_remove(at);
+        drop(state);
+        // A cut that has stopped waiting for this caller must not see it go back to work. Later ones wait for it.
+        loop {
+            let seen = self.gate.changed.seen();
+            let state = self.gate.state.lock();
+            if self.leases.iter().all(|touch| state.phase(touch) != Some(Phase::Held)) {
+                return;
+            }
+            drop(state);
+            self.gate.changed.wait(seen, Duration::MAX);
         }
     }
 }

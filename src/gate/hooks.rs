@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use super::Touch;
 
 /// The program that hosts the runtime: a JVM, or plain Rust. No hook is called under a lock.
 pub(crate) trait Embedder: Send + Sync + 'static {
@@ -13,14 +15,35 @@ pub(crate) trait Embedder: Send + Sync + 'static {
     fn collect(&self) {}
 
     /// Takes one step, starting from 0, to free `bytes` on a device. Returns the next step if the
-    /// allocation is worth trying again.
-    fn relieve(&self, _device: usize, _bytes: u64, _step: u32) -> Option<u32> {
+    /// allocation is worth trying again. A caller that `will_wait` does not fail after the last step.
+    fn relieve(&self, _device: usize, _bytes: u64, _step: u32, _will_wait: bool) -> Option<u32> {
         None
     }
 
     /// What the embedder calls its owners and callers, by id. For messages only.
     fn names(&self) -> HashMap<u64, String> {
         HashMap::new()
+    }
+}
+
+/// Spaces out garbage collections that find nothing.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    last: Option<Instant>,
+    pause: Duration,
+}
+
+impl Backoff {
+    /// Whether one may be asked for now, which then counts as done.
+    pub fn is_due(&mut self) -> bool {
+        let due = self.last.is_none_or(|last| last.elapsed() >= self.pause);
+        if due {
+            (self.last, self.pause) = (
+                Some(Instant::now()),
+                (self.pause * 2).clamp(Duration::from_secs(1), Duration::from_secs(64)),
+            );
+        }
+        due
     }
 }
 
@@ -31,6 +54,9 @@ pub(crate) trait LeaseSource: Send + Sync + 'static {
 
     /// The gate may now admit or refuse someone who is waiting.
     fn gate_changed(&self);
+
+    /// Gives up the scratch memory of the contexts that are in no call.
+    fn release_scratch(&self) {}
 }
 
 /// An open lease.
@@ -41,8 +67,10 @@ pub(crate) struct Holding {
     pub name: Option<Arc<str>>,
     /// The callers that acquired it and that last used it; 0 for none.
     pub callers: [u64; 2],
-    /// The prefix of the scope that it named.
-    pub scope: Option<Arc<str>>,
+    /// The scopes that it named.
+    pub touch: Touch,
+    /// It keeps an evictable scope on the device, or has a reservation.
+    pub holds_room: bool,
     pub device: usize,
     /// A binding rather than a lease. Only reports list those.
     pub bound: bool,
@@ -54,6 +82,20 @@ impl Holding {
     pub fn holder(&self) -> u64 {
         let [acquirer, user] = self.callers;
         if user == 0 { acquirer } else { user }
+    }
+
+    /// Whether it named that scope, or one inside it.
+    pub fn names_part_of(&self, prefix: &str) -> bool {
+        matches!(&self.touch, Touch::Under(own) if own.iter().any(|own| own.starts_with(prefix)))
+    }
+
+    pub fn holds_room_for(&self, ids: &[u64]) -> bool {
+        self.holds_room && self.ids().any(|id| ids.contains(&id))
+    }
+
+    /// Its owner and its callers.
+    pub fn ids(&self) -> impl Iterator<Item = u64> + use<> {
+        [self.owner].into_iter().chain(self.callers).filter(|&id| id != 0)
     }
 
     /// Lists the oldest few, as `"worker-3" on device 0 for 12.3 s`.
@@ -77,10 +119,10 @@ impl Holding {
 
     pub fn line(&self, names: &HashMap<u64, String>) -> String {
         let (name, seconds) = (self.owner_name(names), self.age.as_secs_f64());
-        let how = match (&self.scope, self.bound) {
-            (Some(scope), _) => format!(" (scope {:?})", scope.strip_suffix('/').unwrap_or(scope)),
-            (None, true) => " (bound by current())".into(),
-            (None, false) => String::new(),
+        let how = match (&self.touch, self.bound) {
+            (Touch::Under(_), _) => format!(" ({})", self.touch),
+            (_, true) => " (bound by current())".into(),
+            (_, false) => String::new(),
         };
         format!("{name:?} on device {} for {seconds:.1} s{how}", self.device)
     }

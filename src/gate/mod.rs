@@ -2,92 +2,95 @@
 //!
 //! # Note: the cut
 //!
-//! Checkpoint, restore and suspend each need a moment at which nobody is halfway through something. They
-//! queue for it, and take it in two phases.
+//! Checkpoint, restore and suspend each need a moment at which nobody is halfway through something in their scope.
+//! Cuts of related scopes queue, and those of unrelated scopes run at once. A cut ignores every lease and call that
+//! cannot [`Touch`] its scope, and deals with the rest in three phases.
 //!
 //! 1. *Draining.* New leases are held, unless their owner already has one. Calls still pass, whoever makes
 //!    them, because an open lease may be waiting on any thread. The phase ends when every lease is closed
 //!    or belongs to a caller that is itself asking for a cut. A lease belongs to whoever last used it.
-//! 2. *Held.* New calls are held too, and those in flight finish. Only callbacks pass.
+//! 2. *Closing.* New calls are held too, and those in flight finish, with the calls that they make.
+//! 3. *Held.* Only callbacks pass. That includes other cuts' callbacks, or two could wait for each other, but
+//!    those wait before they write a buffer of this scope.
 //!
-//! A cut of one scope ignores leases and calls that name an unrelated scope. A suspended gate holds
-//! everyone, between cuts as well.
+//! A suspended gate holds everyone, between cuts as well.
 //!
 //! # Note: lock order
 //!
-//! A [`Pass`] comes first. Then: a context's queue, buffers' turns by address, name creation, a heap's core,
-//! a heap's lanes, a buffer's state, a stream's fence. A pool's table comes before its stripes, and both before
-//! a heap's lanes. The gate's own lock is last, and is never held over a hook.
+//! A [`Pass`] comes first. Then: a context, buffers' submit locks by address, name creation, the planner, a heap's
+//! core, a heap's lanes, the names, a buffer's state, a region's state, a stream's fence. A pool's table comes
+//! before its stripes, and both before a heap's lanes. The gate's own lock is last, and is never held over a hook.
 
+mod admission;
+mod callback;
 mod caller;
 mod cut;
+mod fairness;
 mod hooks;
+mod locks;
+#[cfg(test)]
+mod model;
+mod touch;
 
 use std::cell::Cell;
-use std::collections::VecDeque;
+use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use parking_lot::{Condvar, Mutex};
+use smallvec::SmallVec;
 
+pub(crate) use admission::Admission;
 pub(crate) use caller::{Caller, fresh_id};
 pub(crate) use cut::{Cut, Paused, Reach};
-pub(crate) use hooks::{Embedder, Holding, LeaseSource};
+pub(crate) use hooks::{Backoff, Embedder, Holding, LeaseSource};
+pub(crate) use locks::{ScopeLock, ScopeLocks, time_left};
+pub(crate) use touch::Touch;
 
 use crate::backend::{Driver, Poison};
 use crate::error::{Detail, Error, ErrorKind, Result, ensure, err};
+use crate::prefix::PrefixMap;
+use crate::sync::{BriefLock, Mutex, Signal};
+use cut::{ActiveCut, Phase};
+use fairness::Fairness;
 
 const STRIPES: usize = 64;
-/// Bits of `Gate::word`. The rest counts changes.
-const SHUT: u64 = 1;
-const BANK: u64 = 2;
-const CHANGE: u64 = 4;
-/// A stripe counts calls in flight in its low half, and calls ever made in its high half.
-const ENTER: u64 = (1 << 32) + 1;
-/// Poisoning cannot take the gate's lock to wake its waiters, so they also look this often.
-const RECHECK: Duration = Duration::from_millis(50);
 
 thread_local! {
     /// The passes that this thread holds. Above 0 in application code only inside an interop block.
     static DEPTH: Cell<u32> = const { Cell::new(0) };
 }
 
-/// What a call may read or change, which decides the cuts that hold it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Touch<'a> {
-    /// Named buffers whose names start with this. The empty prefix is all of them.
-    Names(&'a str),
-    /// The driver but no named buffer, so only suspension holds it.
-    Driver,
-}
-
 pub(crate) struct Gate {
-    word: AtomicU64,
-    /// Calls in flight. A cut swaps banks and waits for the old one, so later calls cannot starve it.
-    banks: [[CachePadded<AtomicU64>; STRIPES]; 2],
+    /// There is a cut or a suspension, or the gate is closed. Until then nobody needs the state's lock.
+    shut: AtomicBool,
+    calls: [CachePadded<BriefLock<Calls>>; STRIPES],
     state: Mutex<State>,
-    changed: Condvar,
-    /// Signalled when a lease or call ends while the gate is shut.
-    progress: Condvar,
+    queue: ScopeLocks,
+    /// Raised when someone who was held may pass, and when a call ends after the close.
+    changed: Signal,
     sources: Mutex<Vec<Weak<dyn LeaseSource>>>,
     driver: Arc<dyn Driver>,
     embedder: Arc<dyn Embedder>,
 }
 
 #[derive(Default)]
+struct Calls {
+    /// Each with its number among those made.
+    in_flight: SmallVec<[(u64, Touch); 2]>,
+    made: u64,
+}
+
+#[derive(Default)]
 struct State {
-    /// Tickets and callers that want a cut. The first has the turn.
-    cutters: VecDeque<(u64, u64)>,
-    /// Callers whose leases count as paused though they are not in that queue.
-    paused: Vec<u64>,
-    cut: Option<(Reach, Phase)>,
-    /// Callers that are running a callback.
-    callbacks: Vec<u64>,
-    /// When the callback that saves or restores state now, of which there is one at most, counts as stuck.
-    stuck_at: Option<Instant>,
+    cuts: PrefixMap<ActiveCut>,
+    fairness: Fairness,
+    /// The callers whose leases count as paused, and how many times over.
+    paused: HashMap<u64, usize>,
+    /// The callers that are running a callback, and the scope of the operation that called it.
+    callbacks: Vec<(u64, Arc<str>)>,
     suspended: bool,
     /// Told when someone is held by a suspension.
     on_demand: Option<Arc<dyn Fn() + Send + Sync>>,
@@ -98,16 +101,11 @@ struct State {
     ended: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Draining,
-    Held,
-}
-
 /// The right to call the driver, until dropped.
 pub(crate) struct Pass<'a> {
     gate: &'a Gate,
-    count: &'a AtomicU64,
+    calls: &'a BriefLock<Calls>,
+    number: u64,
     on_this_thread: PhantomData<*const ()>,
 }
 
@@ -115,46 +113,22 @@ impl Drop for Pass<'_> {
     #[inline]
     fn drop(&mut self) {
         DEPTH.set(DEPTH.get() - 1);
-        self.count.fetch_sub(1, SeqCst);
-        self.gate.made_progress();
-    }
-}
-
-/// Whom the gate lets have a new lease. Holds only while [`Gate::still`] says so.
-pub(crate) struct Admission {
-    word: u64,
-    suspended: bool,
-    /// A cut, and the owners and callers that pass it.
-    cut: Option<(Reach, Vec<u64>)>,
-}
-
-impl Admission {
-    /// `ids` are the owner and the callers on whose behalf it asks.
-    pub fn admits(&self, ids: &[u64], scope: Option<&str>) -> bool {
-        let passes = |(reach, passing): &(Reach, Vec<u64>)| {
-            !reach.covers(Touch::Names(scope.unwrap_or(""))) || ids.iter().any(|id| passing.contains(id))
-        };
-        !self.suspended && self.cut.as_ref().is_none_or(passes)
-    }
-
-    /// Why some are held, if any are.
-    pub fn obstacle(&self) -> Option<&'static str> {
-        if self.suspended {
-            Some("the runtime is suspended")
-        } else {
-            self.cut.as_ref().map(|_| "a checkpoint, restore or suspend is holding new leases")
-        }
+        let mut calls = self.calls.lock();
+        let at = calls.in_flight.iter().rposition(|(number, _)| *number == self.number);
+        let (_, touch) = calls.in_flight.swap_remove(at.expect("a pass is listed until it is dropped"));
+        drop(calls);
+        self.gate.made_progress(&touch);
     }
 }
 
 impl Gate {
     pub fn new(driver: Arc<dyn Driver>, embedder: Arc<dyn Embedder>) -> Arc<Gate> {
         Arc::new(Gate {
-            word: AtomicU64::new(0),
-            banks: std::array::from_fn(|_| std::array::from_fn(|_| CachePadded::default())),
+            shut: AtomicBool::new(false),
+            calls: std::array::from_fn(|_| CachePadded::default()),
             state: Mutex::default(),
-            changed: Condvar::new(),
-            progress: Condvar::new(),
+            queue: ScopeLocks::default(),
+            changed: Signal::default(),
             sources: Mutex::default(),
             driver,
             embedder,
@@ -176,10 +150,10 @@ impl Gate {
         sources.push(source);
     }
 
-    /// Whether everyone passes. A pool asks under the lock that [`LeaseSource::open_leases`] takes.
+    /// Whether everyone passes.
     #[inline]
     pub fn is_open(&self) -> bool {
-        self.word.load(SeqCst) & SHUT == 0
+        !self.shut.load(SeqCst)
     }
 
     pub fn is_suspended(&self) -> bool {
@@ -188,7 +162,7 @@ impl Gate {
 
     #[cfg(feature = "grpc")]
     pub fn is_cutting(&self) -> bool {
-        self.state.lock().cut.is_some()
+        !self.state.lock().cuts.is_empty()
     }
 
     pub fn check_not_closed(&self) -> Result<()> {
@@ -197,13 +171,10 @@ impl Gate {
 
     /// Lets a call on `device` through, waiting if it must. An embedded caller gets `WouldBlock` instead.
     #[inline]
-    pub fn enter(&self, device: usize, touch: Touch<'_>) -> Result<Pass<'_>> {
+    pub fn enter(&self, device: usize, touch: Touch) -> Result<Pass<'_>> {
         let caller = Caller::current();
         self.driver.poison().check(device)?;
-        match self.enter_open(caller) {
-            Some(pass) => Ok(pass),
-            None => self.enter_shut(caller, device, touch),
-        }
+        self.pass(caller, touch, || self.is_open()).or_else(|touch| self.enter_shut(caller, device, touch))
     }
 
     /// A pass for background work, if one can be had at once. Never wakes a suspended runtime.
@@ -211,55 +182,55 @@ impl Gate {
     /// It goes on while a close waits, since an interop block may be waiting for a future.
     pub fn try_enter(&self) -> Option<Pass<'_>> {
         let caller = Caller::current();
-        self.enter_open(caller).or_else(|| {
+        self.pass(caller, Touch::Driver, || self.is_open()).ok().or_else(|| {
             let state = self.state.lock();
-            let free = !state.ended && !state.suspended && !state.holds(Touch::Driver);
-            free.then(|| self.pass(self.word.load(SeqCst), caller))
+            let free = !state.ended && !state.suspended && state.phase(&Touch::Driver) < Some(Phase::Closing);
+            self.pass(caller, Touch::Driver, || free).ok()
         })
     }
 
-    #[inline]
-    fn enter_open(&self, caller: Caller) -> Option<Pass<'_>> {
-        let word = self.word.load(SeqCst);
-        if word & SHUT != 0 {
-            return None;
-        }
-        // Either the cut sees this count, or this thread sees the cut's change to the word.
-        let pass = self.pass(word, caller);
-        (self.word.load(SeqCst) == word).then_some(pass)
-    }
-
     #[cold]
-    fn enter_shut(&self, caller: Caller, device: usize, touch: Touch<'_>) -> Result<Pass<'_>> {
-        let mut state = self.state.lock();
+    fn enter_shut(&self, caller: Caller, device: usize, mut touch: Touch) -> Result<Pass<'_>> {
         loop {
+            let seen = self.changed.seen();
+            let mut state = self.state.lock();
             state.check_not_closed()?;
             self.driver.poison().check(device)?;
-            let in_callback = state.callbacks.contains(&caller.id);
-            if state.suspended {
-                state.check_may_await_resume(caller.id)?;
-                if let Some(demand) = state.on_demand.clone() {
-                    parking_lot::MutexGuard::unlocked(&mut state, &*demand);
-                    if !state.suspended {
-                        continue;
-                    }
-                }
-            } else if in_callback || DEPTH.get() > 0 || !state.holds(touch) {
-                return Ok(self.pass(self.word.load(SeqCst), caller));
-            }
+            state.check_may_await_resume(caller.id)?;
+            let passes = !state.suspended
+                && match state.phase(&touch) {
+                    None | Some(Phase::Draining) => true,
+                    Some(Phase::Closing) if Gate::is_inside_call() => true,
+                    Some(_) => state.is_in_callback(caller.id),
+                };
+            touch = match self.pass(caller, touch, || passes) {
+                Ok(pass) => return Ok(pass),
+                Err(touch) => touch,
+            };
+            state.refuse(&touch);
+            drop(state);
+            self.demand();
             if caller.embedded {
                 return Err(would_block());
             }
-            self.changed.wait_for(&mut state, RECHECK);
+            self.changed.wait(seen, Duration::MAX);
         }
     }
 
+    /// `passes` is asked under the lock that a cut's search takes, so either that search sees this call, or this
+    /// call sees the cut.
     #[inline]
-    fn pass(&self, word: u64, caller: Caller) -> Pass<'_> {
-        let count = &*self.banks[usize::from(word & BANK != 0)][caller.id as usize % STRIPES];
-        count.fetch_add(ENTER, SeqCst);
+    fn pass(&self, caller: Caller, touch: Touch, passes: impl FnOnce() -> bool) -> Result<Pass<'_>, Touch> {
+        let stripe = &*self.calls[caller.id as usize % STRIPES];
+        let mut calls = stripe.lock();
+        if !passes() {
+            return Err(touch);
+        }
+        calls.made += 1;
+        let number = calls.made;
+        calls.in_flight.push((number, touch));
         DEPTH.set(DEPTH.get() + 1);
-        Pass { gate: self, count, on_this_thread: PhantomData }
+        Ok(Pass { gate: self, calls: stripe, number, on_this_thread: PhantomData })
     }
 
     /// Whether this thread is inside a call, which application code is only in an interop block.
@@ -267,36 +238,19 @@ impl Gate {
         DEPTH.get() > 0
     }
 
-    /// Tells a cut that is waiting that a lease or call has ended.
+    /// Tells the cuts that may be waiting for it that a lease or call has ended.
     #[inline]
-    pub fn made_progress(&self) {
+    pub fn made_progress(&self, touch: &Touch) {
         if !self.is_open() {
-            self.progress.notify_all();
-        }
-    }
-
-    /// Whom to give new leases now. Called with no pool lock held.
-    pub fn admission(&self) -> Result<Admission> {
-        let word = self.word.load(SeqCst);
-        if word & SHUT == 0 {
-            return Ok(Admission { word, suspended: false, cut: None });
-        }
-        let state = self.state.lock();
-        state.check_not_closed()?;
-        let (word, suspended, cut) = (self.word.load(SeqCst), state.suspended, state.cut.clone());
-        let mut passing = state.callbacks.clone();
-        drop(state);
-        if let Some((_, Phase::Draining)) = cut {
-            for lease in self.open_leases() {
-                passing.extend([lease.owner].into_iter().chain(lease.callers).filter(|&id| id != 0));
+            let state = self.state.lock();
+            state
+                .cuts_over(touch)
+                .filter(|cut| cut.phase != Phase::Held)
+                .for_each(|cut| cut.progress.raise());
+            if state.closed {
+                self.changed.raise();
             }
         }
-        Ok(Admission { word, suspended, cut: cut.map(|(reach, _)| (reach, passing)) })
-    }
-
-    /// Refuses a lease to a callback while suspended, since the resume would have to wait for the callback.
-    pub fn check_may_await_lease(&self, caller: u64) -> Result<()> {
-        if self.is_open() { Ok(()) } else { self.state.lock().check_may_await_resume(caller) }
     }
 
     /// Changes when a callback is refused the device by a suspension that ends on demand.
@@ -304,12 +258,7 @@ impl Gate {
         self.state.lock().unmet_demands
     }
 
-    /// Whether an admission is still the gate's word. Asked under the same lock as [`Gate::is_open`].
-    pub fn still(&self, admission: &Admission) -> bool {
-        self.word.load(SeqCst) == admission.word
-    }
-
-    /// Says that someone is waiting for a lease, which may end a suspension.
+    /// Says that someone is waiting for the device, which may end a suspension.
     pub fn demand(&self) {
         let state = self.state.lock();
         let demand = state.on_demand.clone().filter(|_| state.suspended);
@@ -325,58 +274,95 @@ impl Gate {
         leases
     }
 
-    /// A number that changes with every call, or `None` while a call or lease is open.
-    pub fn activity(&self) -> Option<u64> {
-        let idle = !self.in_flight(0) && !self.in_flight(BANK) && self.open_leases().is_empty();
-        idle.then(|| self.banks.iter().flatten().map(|count| count.load(SeqCst) >> 32).sum())
+    /// Has the contexts that are in no call give up their scratch memory.
+    pub fn release_scratch(&self) {
+        self.sources().iter().for_each(|source| source.release_scratch());
     }
 
-    fn in_flight(&self, word: u64) -> bool {
-        self.banks[usize::from(word & BANK != 0)].iter().any(|count| count.load(SeqCst) as u32 != 0)
+    /// A number that changes with every call, or `None` while a call or lease is open.
+    pub fn activity(&self) -> Option<u64> {
+        let idle = !self.in_flight(|_| true) && self.open_leases().is_empty();
+        idle.then(|| self.calls.iter().map(|calls| calls.lock().made).sum())
+    }
+
+    fn in_flight(&self, counts: impl Fn(&Touch) -> bool) -> bool {
+        self.calls.iter().any(|calls| calls.lock().in_flight.iter().any(|(_, touch)| counts(touch)))
     }
 
     fn sources(&self) -> Vec<Arc<dyn LeaseSource>> {
         self.sources.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Changes the state, and has everyone who waits look again.
-    fn change(&self, change: impl FnOnce(&mut State)) {
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
-        change(&mut state);
-        let shut = state.closed || state.suspended || state.cut.is_some();
-        self.word.store(((self.word.load(SeqCst) & !SHUT) + CHANGE) | u64::from(shut), SeqCst);
-        drop(state);
-        self.wake();
+        let outcome = change(&mut state);
+        self.shut.store(state.closed || state.suspended || !state.cuts.is_empty(), SeqCst);
+        outcome
     }
 
-    /// Has everyone who waits, here, in a pool or in the embedder, look again. Called with no lock held.
+    /// Has everyone who is held, here, in a pool or in the embedder, look again. Called with no lock held.
     pub fn wake(&self) {
-        self.changed.notify_all();
         self.sources().iter().for_each(|source| source.gate_changed());
+        self.wake_callers();
+    }
+
+    /// Ends the wait of those who were told `WouldBlock`.
+    pub fn wake_callers(&self) {
+        self.changed.raise();
         self.embedder.gate_changed();
     }
 
-    /// Refuses everyone from now on, and waits for the calls and the cut in flight.
+    /// What [`Gate::wake_callers`] raises, for a caller that is not embedded to wait on.
+    pub fn changes(&self) -> &Signal {
+        &self.changed
+    }
+
+    /// Refuses everyone from now on, and waits for the calls and the cuts in flight.
     pub fn close(&self) {
-        self.change(|state| state.closed = true);
-        let mut state = self.state.lock();
-        while state.cut.is_some() || self.in_flight(0) || self.in_flight(BANK) {
-            self.progress.wait_for(&mut state, cut::POLL);
+        self.change(|state| {
+            state.closed = true;
+            state.cuts.values().for_each(|cut| cut.progress.raise());
+        });
+        self.wake();
+        loop {
+            let seen = self.changed.seen();
+            let mut state = self.state.lock();
+            state.ended = state.cuts.is_empty() && !self.in_flight(|_| true);
+            if state.ended {
+                return;
+            }
+            drop(state);
+            self.changed.wait(seen, Duration::MAX);
         }
-        state.ended = true;
     }
 }
 
 impl State {
+    fn cuts_over<'a>(&'a self, touch: &'a Touch) -> impl Iterator<Item = &'a ActiveCut> {
+        let process = self.cuts.get("").filter(|cut| *touch == Touch::Driver && cut.stops_driver);
+        touch.among(&self.cuts).map(|(_, cut)| cut).chain(process)
+    }
+
+    /// The furthest that a cut over such work has got.
+    fn phase(&self, touch: &Touch) -> Option<Phase> {
+        self.cuts_over(touch).map(|cut| cut.phase).max()
+    }
+
+    fn refuse(&mut self, touch: &Touch) {
+        if touch.among(&self.cuts).any(|(prefix, _)| !touch.is_within(prefix)) {
+            self.fairness.refuse();
+        }
+    }
+
+    fn is_in_callback(&self, caller: u64) -> bool {
+        self.callbacks.iter().any(|(other, _)| *other == caller)
+    }
+
     fn check_may_await_resume(&mut self, caller: u64) -> Result<()> {
-        let refused = self.suspended && self.callbacks.contains(&caller);
+        let refused = self.suspended && self.is_in_callback(caller);
         self.unmet_demands += u64::from(refused && self.on_demand.is_some());
         ensure!(!refused, InvalidState, "a callback cannot use the device while it is suspended");
         Ok(())
-    }
-
-    fn holds(&self, touch: Touch<'_>) -> bool {
-        self.cut.as_ref().is_some_and(|(reach, phase)| *phase == Phase::Held && reach.covers(touch))
     }
 
     fn check_not_closed(&self) -> Result<()> {
@@ -387,4 +373,12 @@ impl State {
 /// What an embedded caller gets in place of a wait. [`Embedder::gate_changed`] ends it.
 pub(crate) fn would_block() -> Error {
     Error::detailed(ErrorKind::InvalidState, "the call has to wait", Detail::WouldBlock)
+}
+
+/// The model checker's threads share one real thread, so each puts its own values back after a switch.
+#[cfg(test)]
+pub(crate) fn keeping_thread_locals(switch: impl FnOnce()) {
+    let depth = DEPTH.replace(0);
+    Caller { id: 0, embedded: false }.run(switch);
+    DEPTH.set(depth);
 }

@@ -79,7 +79,9 @@ fn throw(env: Env, error: &Error) {
         return;
     }
     let (device, bytes) = match error.detail() {
-        Detail::Shortage { device, bytes } => (device as i32, bytes as i64),
+        Detail::Shortage { device, bytes } | Detail::HostShortage { device, bytes } => {
+            (device as i32, bytes as i64)
+        }
         _ => (-1, 0),
     };
     if let Ok(message) = env.new_string(&error.to_string()) {

@@ -54,8 +54,10 @@ impl Callbacks {
         Env::attached(|env| {
             // If this thread is running a callback, then so is the Java thread that it appears as.
             let thread = Vec::<i64>::from_java(env, env.call(self.object.get(), c"thread", c"()[J", &[])?)?;
-            let gate = self.gate.upgrade().filter(|gate| gate.check_may_cut().is_err());
-            let _callback = gate.map(|gate| gate.callback(thread[0] as u64));
+            let _callback = self
+                .gate
+                .upgrade()
+                .and_then(|gate| Some(gate.callback(thread[0] as u64, gate.callback_scope()?)));
             let arguments: [jvalue; 1] = [argument(env)?.value()];
             let mut answer =
                 Vec::<u8>::from_java(env, env.call(self.object.get(), method, signature, &arguments)?)?;

@@ -103,9 +103,9 @@ natives! { NativeCoordinator;
         after: Object,
     ) -> bool {
         let scope = (scope != 0).then(|| Scope::from_java(env, scope)).transpose()?;
-        let scope = scope.map(|scope| scope.prefix().clone()).filter(|prefix| !prefix.is_empty());
+        let scopes = scope.map(|scope| scope.set().clone());
         let after = (!after.is_null()).then(|| Vec::<i64>::from_java(env, after)).transpose()?;
-        let terms = Terms { priority, device: usize::try_from(device).ok(), scope };
+        let terms = Terms { priority, device: usize::try_from(device).ok(), scopes };
         coordinator.scheduler().submit(id, terms, after.as_deref().map(bytemuck::cast_slice), None)
     }
 

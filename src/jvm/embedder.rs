@@ -46,9 +46,14 @@ impl Embedder for Jvm {
         post(Event::Collect);
     }
 
-    fn relieve(&self, device: usize, bytes: u64, step: u32) -> Option<u32> {
-        let args = [jvalue { i: device as i32 }, jvalue { j: bytes as i64 }, jvalue { i: step as i32 }];
-        let next: Vec<i32> = self.ask(c"relieve", c"(IJI)[I", &args)?;
+    fn relieve(&self, device: usize, bytes: u64, step: u32, will_wait: bool) -> Option<u32> {
+        let args = [
+            jvalue { i: device as i32 },
+            jvalue { j: bytes as i64 },
+            jvalue { i: step as i32 },
+            jvalue { z: will_wait },
+        ];
+        let next: Vec<i32> = self.ask(c"relieve", c"(IJIZ)[I", &args)?;
         next.first().map(|&step| step as u32)
     }
 

@@ -22,6 +22,8 @@ pub(super) enum Event {
     Log(log::Level, String),
     /// A checkpoint has been committed: the fields of its result, between zero characters.
     Checkpointed(String),
+    /// A scope has moved: where from and to, its bytes and nanoseconds, and its name, between zero characters.
+    Moved(String),
 }
 
 static QUEUE: LazyLock<(Sender<Event>, Receiver<Event>)> = LazyLock::new(crossbeam_channel::unbounded);
@@ -93,6 +95,7 @@ natives! { Events;
             Event::Done(id, Ok(())) => ([4, id as i64, 0], None),
             Event::Done(id, Err(error)) => ([4, id as i64, code(&error).into()], Some(error.to_string())),
             Event::Checkpointed(fields) => ([6, 0, 0], Some(fields)),
+            Event::Moved(fields) => ([7, 0, 0], Some(fields)),
             Event::Log(level, message) => ([5, level as i64, 0], Some(message)),
         };
         i64::set_region(env, fields, 0, &numbers);

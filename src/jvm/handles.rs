@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result, err};
 use crate::gate::Caller;
-use crate::memory::BriefLock;
+use crate::sync::BriefLock;
 
 const SHARDS: usize = 64;
 
@@ -83,9 +83,15 @@ impl<T: Clone> Table<T> {
     }
 
     pub fn get(&self, handle: u64) -> Result<T> {
+        self.with(handle, T::clone)
+    }
+
+    /// For a few instructions, under the table's lock.
+    #[inline]
+    pub fn with<R>(&self, handle: u64, look: impl FnOnce(&T) -> R) -> Result<R> {
         let shard = self.shards[handle as usize % SHARDS].lock();
         let entry = shard.entries.get((handle as u32 >> 6) as usize).filter(|entry| entry.handle == handle);
-        entry.and_then(|entry| entry.value.clone()).ok_or_else(|| stale(self.what))
+        entry.and_then(|entry| entry.value.as_ref()).map(look).ok_or_else(|| stale(self.what))
     }
 
     pub fn remove(&self, handle: u64) -> Option<T> {

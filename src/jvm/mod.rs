@@ -19,4 +19,5 @@ mod events;
 mod faults;
 mod handles;
 mod pool;
+mod residency;
 mod runtime;

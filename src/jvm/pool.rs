@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::convert::{Input, count, device_index};
+use super::env::Object;
 use super::events::{catching_wake, waker};
 use super::handles::{Registry, input_by_handle};
-use super::runtime::Hosted;
+use super::runtime::{Hosted, SCOPES};
 use crate::backend::StreamPriority;
 use crate::error::Result;
 use crate::gate::Caller;
@@ -71,16 +72,25 @@ natives! { NativePool;
 
     /// A thread's plain lease if it needs no waiting, or else 0.
     plain fn quick(pool: u64, thread: u64, device: i32) -> u64 {
-        with(pool, |inner| Ok(inner.try_quick(&Request::lease(thread, thread, device as usize)).map_or(0, |token| token.0)))
+        with(pool, |inner| Ok(inner.try_quick(&mut Request::lease(thread, thread, device as usize)).map_or(0, |token| token.0)))
+    }
+
+    /// The same, naming a scope.
+    plain fn quickIn(pool: u64, thread: u64, device: i32, scope: u64) -> u64 {
+        let Some(scopes) = SCOPES.with(scope, |scope| (!scope.is_closed()).then(|| scope.set().clone()))? else { return Ok(0) };
+        let mut request = Request { scopes: Some(scopes), ..Request::lease(thread, thread, device as usize) };
+        with(pool, |inner| Ok(inner.try_quick(&mut request).map_or(0, |token| token.0)))
     }
 
     /// A token, or a ticket negated, or 0 if trying failed. `waiter` is woken when the ticket has an answer.
-    gated fn begin[env](pool: Arc<Pool>, owner: u64, device: i32, how: i32, scope: u64, reserve: i64, timeout: u64, waiter: u64) -> i64 {
+    gated fn begin[env](pool: Arc<Pool>, owner: u64, device: i32, how: i32, scopes: Object, reserve: i64, timeout: u64, waiter: u64) -> i64 {
         let mut options = AcquireOptions::new().reserve_bytes(count("a reservation", reserve)?);
-        if scope != 0 {
-            let scope = Scope::from_java(env, scope)?;
-            scope.check_open()?;
-            options = options.scope(&scope);
+        if !scopes.is_null() {
+            let handles = Vec::<i64>::from_java(env, scopes)?.into_iter();
+            let scopes: Vec<Scope> = handles.map(|handle| SCOPES.get(handle as u64)).collect::<Result<_>>()?;
+            // The pool knows whether a closed evictable scope still takes this caller's leases.
+            scopes.iter().filter(|scope| !scope.is_evictable()).try_for_each(Scope::check_open)?;
+            options = options.scopes(&scopes.iter().collect::<Vec<_>>());
         }
         let me = Caller::current().id;
         let request = Request::lease(owner, if how == ASYNC { 0 } else { me }, device_index(device)?).with(&options);

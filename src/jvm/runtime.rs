@@ -10,7 +10,7 @@ use super::handles::{Registry, Table, input_by_handle};
 use crate::backend::Backend;
 use crate::dtype::DType;
 use crate::memory::Init;
-use crate::runtime::{Builder, Runtime, Scope, Source};
+use crate::runtime::{Builder, Runtime, Scope, ScopeOptions, Source};
 
 /// An open runtime, and what the bridge keeps with it.
 pub(super) struct Hosted {
@@ -21,7 +21,7 @@ pub(super) struct Hosted {
 }
 
 pub(super) static RUNTIMES: Registry<Hosted> = Registry::new("the runtime");
-static SCOPES: Table<Scope> = Table::new("the scope");
+pub(super) static SCOPES: Table<Scope> = Table::new("the scope");
 
 input_by_handle!(Arc<Hosted>, RUNTIMES);
 input_by_handle!(Scope, SCOPES);
@@ -45,6 +45,7 @@ natives! { NativeRuntime;
         let jvm = Jvm::new(env.global(hooks)?);
         let runtime = builder.open_in(jvm.clone())?;
         super::checkpoints::report_checkpoints(&runtime);
+        super::residency::report_moves(&runtime);
         Ok(RUNTIMES.insert(Hosted {
             runtime,
             jvm,
@@ -88,8 +89,9 @@ natives! { NativeRuntime;
     }
 
     plain fn memoryStats(hosted: Arc<Hosted>, device: i32) -> Vec<i64> {
-        let stats = hosted.runtime.device(device_index(device)?)?.memory_stats();
-        let figures = [stats.used_bytes, stats.named_bytes, stats.buffers, stats.mapped_bytes, stats.limit_bytes];
+        let device = hosted.runtime.device(device_index(device)?)?;
+        let (stats, frees) = (device.memory_stats(), device.heap().usage().frees);
+        let figures = [stats.used_bytes, stats.named_bytes, stats.buffers, stats.mapped_bytes, stats.limit_bytes, stats.room_bytes, frees];
         Ok(figures.map(|figure| figure as i64).to_vec())
     }
 
@@ -99,6 +101,27 @@ natives! { NativeRuntime;
 
     plain fn scope(parent: Scope, name: String) -> u64 {
         Ok(SCOPES.insert(parent.scope(&name)?))
+    }
+
+    plain fn scopeWith(parent: Scope, name: String, evictable: bool, drain_device: bool) -> u64 {
+        Ok(SCOPES.insert(parent.scope_with(&name, &ScopeOptions::new().evictable(evictable).drain_device(drain_device))?))
+    }
+
+    plain fn scopes(scope: Scope) -> Vec<i64> {
+        Ok(scope.scopes()?.into_values().map(|scope| SCOPES.insert(scope) as i64).collect())
+    }
+
+    plain fn scopeName(scope: Scope) -> String {
+        Ok(scope.name().to_owned())
+    }
+
+    plain fn scopeBytes(scope: Scope) -> u64 {
+        scope.size_bytes()
+    }
+
+    plain fn stopWaiting(caller: u64, runtime: u64) {
+        RUNTIMES.get(runtime).iter().for_each(|hosted| hosted.runtime.core().memory.shared.stop_waiting(caller));
+        Ok(())
     }
 
     plain fn closeScope(handle: u64) {

@@ -1,77 +1,64 @@
-//! A reserved address range, backed with memory piece by piece as it is used.
-
-use std::collections::BTreeSet;
+//! Reserved addresses, from which blocks are cut. [`Backing`](super::backing::Backing) puts memory behind them.
 
 use super::ranges::FreeRanges;
-use crate::backend::{Driver, Span};
-use crate::error::Result;
+use crate::backend::Span;
 use crate::stream::Marks;
 
-/// Mapping costs about the same for any piece, so large ones make it cheap.
-pub(crate) const BACKING: u64 = 64 << 20;
+/// A free range shorter than this is quicker to copy than to step over.
+const GAP: u64 = 256 << 10;
 
 pub(super) struct Arena {
-    device: usize,
-    pub range: Span,
+    /// In address order, and never adjacent.
+    pub extents: Vec<Span>,
     pub free: FreeRanges,
-    /// The addresses of the pieces that have memory behind them.
-    pub mapped: BTreeSet<u64>,
+    pub grid: Grid,
+    /// Its bytes are on their way to or from the host, so even its empty pieces must stay as they are.
+    pub moving: bool,
 }
 
-pub(super) fn piece(address: u64) -> Span {
-    Span { address, bytes: BACKING }
+/// How an arena's memory is cut into pieces: multiples of `unit`, none of which crosses a multiple of `largest`.
+/// Both count from `origin`.
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub origin: u64,
+    pub unit: u64,
+    pub largest: u64,
 }
 
 impl Arena {
-    pub fn reserve(driver: &dyn Driver, device: usize, hint: u64, bytes: u64) -> Result<Arena> {
-        let range = Span { address: driver.reserve(device, hint, bytes)?, bytes };
-        let mut free = FreeRanges::default();
-        free.give(range, Marks::default());
-        Ok(Arena { device, range, free, mapped: BTreeSet::new() })
+    pub fn new(grid: Grid) -> Arena {
+        Arena { extents: Vec::new(), free: FreeRanges::default(), grid, moving: false }
     }
 
-    /// The pieces under `span` that have no memory.
-    pub fn missing(&self, span: Span) -> Vec<u64> {
-        let first = span.address - (span.address - self.range.address) % BACKING;
-        (first..span.end())
-            .step_by(BACKING as usize)
-            .filter(|address| !self.mapped.contains(address))
-            .collect()
-    }
-
-    /// Backs all of these pieces, or none, and lets `peers` reach them.
-    pub fn map(&mut self, driver: &dyn Driver, pieces: &[u64], peers: &[usize]) -> Result<()> {
-        let outcome = pieces.iter().try_for_each(|&address| {
-            driver.map(self.device, piece(address))?;
-            self.mapped.insert(address);
-            peers.iter().try_for_each(|&peer| driver.set_peer_access(peer, self.device, piece(address), true))
+    pub fn extend(&mut self, extent: Span) {
+        self.free.give(extent, Marks::default());
+        self.extents.push(extent);
+        self.extents.sort_unstable_by_key(|extent| extent.address);
+        self.extents.dedup_by(|next, last| {
+            let adjacent = last.end() == next.address;
+            last.bytes += if adjacent { next.bytes } else { 0 };
+            adjacent
         });
-        if outcome.is_err() {
-            for &address in pieces {
-                if self.mapped.contains(&address) && driver.unmap(self.device, piece(address)).is_ok() {
-                    self.mapped.remove(&address);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.extents.iter().all(|&extent| self.free.containing(extent).is_some())
+    }
+
+    /// Ranges that cover every block in use, in address order. A block is never split between two.
+    pub fn occupied(&self) -> Vec<Span> {
+        let mut runs = Vec::new();
+        for &extent in &self.extents {
+            let (mut from, end) = (extent.address, Span { address: extent.end(), bytes: 0 });
+            for free in self.free.within(extent).chain([end]) {
+                if free.bytes >= GAP || free.address == from || free.end() == end.address {
+                    if free.address > from {
+                        runs.push(Span { address: from, bytes: free.address - from });
+                    }
+                    from = free.end();
                 }
             }
         }
-        outcome
-    }
-
-    /// Unmaps the pieces that hold nothing, waiting for their last uses.
-    pub fn trim(&mut self, driver: &dyn Driver) -> Result<()> {
-        for address in self.mapped.clone() {
-            if let Some((_, marks)) = self.free.containing(piece(address)) {
-                marks.synchronize()?;
-                driver.unmap(self.device, piece(address))?;
-                self.mapped.remove(&address);
-            }
-        }
-        Ok(())
-    }
-
-    pub fn destroy(self, driver: &dyn Driver) {
-        let stuck = self.mapped.iter().filter(|&&address| driver.unmap(self.device, piece(address)).is_err());
-        if stuck.count() == 0 {
-            driver.unreserve(self.device, self.range);
-        }
+        runs
     }
 }

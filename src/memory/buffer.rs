@@ -1,13 +1,13 @@
 //! Device buffers and their views.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
 use super::device::HeapRef;
 use super::ordering::{Tracked, Tracker};
-use super::{Heap, Kind, Use};
+use super::{Exposure, Heap, Kind, Region, Use};
 use crate::backend::Span;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -35,6 +35,9 @@ pub(super) struct Allocation {
     pub serial: u64,
     pub span: Span,
     pub tracker: Tracker,
+    pub region: Option<Arc<Region>>,
+    /// Set when a named buffer's address is first handed out.
+    pub exposure: OnceLock<Exposure>,
 }
 
 impl Tracked for Allocation {
@@ -45,6 +48,9 @@ impl Tracked for Allocation {
     #[inline]
     fn free(&self, last_uses: Marks) {
         self.lane.heap.free(self.lane.index, self.kind, self.span.address, self.span.bytes, last_uses);
+        if let Some(region) = &self.region {
+            region.remove(&self.lane.heap, self.span.bytes);
+        }
     }
 
     fn label(&self) -> String {
@@ -111,11 +117,17 @@ impl Buffer {
         self.heap().index
     }
 
-    /// The device pointer, for other CUDA libraries. Use it only inside a lease or an interop block.
+    /// The device pointer, for other CUDA libraries. Use it only inside a lease or an interop block. If its scope
+    /// is evictable, the lease must name that scope, or the block declare this buffer.
     ///
     /// The first call may wait for the zero fill, and for the last use of the memory's previous owner.
     pub fn address(&self) -> Result<u64> {
         self.check_open()?;
+        if let Some(name) = self.name() {
+            let exposure =
+                *self.allocation.exposure.get_or_init(|| self.heap().shared.names.exposure_of(name));
+            self.region().into_iter().for_each(|region| region.expose(exposure));
+        }
         let birth = self.allocation.tracker.birth();
         if !birth.is_finished() {
             let _pass = self.heap().shared.gate.enter(self.device(), Touch::Driver)?;
@@ -178,7 +190,8 @@ impl Buffer {
     #[inline]
     pub(crate) fn empty(&mut self) -> bool {
         // A shell must not keep a closed runtime's heap alive.
-        let alone = Arc::get_mut(&mut self.allocation).filter(|it| it.lane.heap.shared.gate.is_open());
+        let alone = Arc::get_mut(&mut self.allocation)
+            .filter(|it| it.lane.heap.shared.gate.admits_anyone(&Touch::Driver));
         alone.map(Allocation::close_unshared).is_some()
     }
 
@@ -215,13 +228,22 @@ impl Buffer {
         &self.allocation.lane.heap
     }
 
-    /// Where it lies. Safe to use only under a [`Use`], or under the cut with the heap frozen.
+    /// Where it lies. Safe to use only under a [`Use`], or under the cut with its scope frozen.
     pub(crate) fn span(&self) -> Span {
         self.span
     }
 
     pub(crate) fn shared_name(&self) -> Option<&Arc<str>> {
         self.allocation.name.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn region(&self) -> Option<&Arc<Region>> {
+        self.allocation.region.as_ref()
+    }
+
+    pub(super) fn exposure(&self) -> Exposure {
+        self.allocation.exposure.get().copied().unwrap_or_default()
     }
 
     pub(crate) fn serial(&self) -> u64 {

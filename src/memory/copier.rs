@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::{Chunk, Memory, PIECE};
-use crate::backend::{Span, StreamPriority, Transfer};
+use crate::backend::{Span, Transfer};
 use crate::error::Result;
 use crate::stream::Stream;
 
@@ -29,6 +29,14 @@ pub(crate) struct Gather<'a> {
 pub(crate) struct Target {
     pub device: usize,
     pub span: Span,
+    /// The bytes are read, and go nowhere.
+    pub skipped: bool,
+}
+
+impl Target {
+    pub fn new(device: usize, span: Span) -> Target {
+        Target { device, span, skipped: false }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,8 +45,8 @@ pub(crate) enum Route {
     AcrossBus,
 }
 
-/// The streams on which checkpoints copy. They are ordered with nothing else: their users hold the cut, or
-/// touch memory that nobody else knows of.
+/// The streams on which one operation copies. They are ordered with nothing else: their users hold the memory
+/// still, or touch memory that nobody else knows of.
 pub(crate) struct Copier {
     memory: Arc<Memory>,
     streams: Vec<Mutex<Vec<Arc<Stream>>>>,
@@ -46,9 +54,9 @@ pub(crate) struct Copier {
 }
 
 impl Copier {
-    pub fn new(memory: Arc<Memory>) -> Copier {
+    pub fn new(memory: &Arc<Memory>) -> Copier {
         let streams = memory.devices.iter().map(|_| Mutex::default()).collect();
-        Copier { memory, streams, next: AtomicUsize::new(0) }
+        Copier { memory: memory.clone(), streams, next: AtomicUsize::new(0) }
     }
 
     pub fn stream(&self, device: usize) -> Result<Arc<Stream>> {
@@ -58,7 +66,7 @@ impl Copier {
     fn numbered_stream(&self, device: usize, number: usize) -> Result<Arc<Stream>> {
         let mut streams = self.streams[device].lock();
         while streams.len() <= number {
-            streams.push(self.memory.devices[device].heap().create_stream(StreamPriority::High)?);
+            streams.push(self.memory.devices[device].heap().streams.borrow()?);
         }
         Ok(streams[number].clone())
     }
@@ -86,7 +94,7 @@ impl Copier {
         }
         let stream = self.numbered_stream(from.device, self.lane(from.bytes))?;
         let mut chunks = self.chunks(from.device, from.bytes)?;
-        let mut cursor = Cursor::new(from.spans.iter().map(|&span| Target { device: from.device, span }));
+        let mut cursor = Cursor::new(from.spans.iter().map(|&span| Target::new(from.device, span)));
         let mut fetch = |chunk: &mut Chunk<'_>| {
             chunk.copy_with(&stream, |address| {
                 let copy = |(at, Target { span, .. })| Transfer {
@@ -126,6 +134,7 @@ impl Copier {
             assert!((1..=left).contains(&count), "a source gave {count} bytes with {left} to go");
             left -= count;
             let mut runs = cursor.advance(count);
+            runs.retain(|(_, target)| !target.skipped);
             runs.sort_by_key(|(_, target)| target.device);
             for runs in runs.chunk_by(|a, b| a.1.device == b.1.device) {
                 let stream = self.numbered_stream(runs[0].1.device, lane)?;
@@ -148,6 +157,14 @@ impl Copier {
     }
 }
 
+impl Drop for Copier {
+    fn drop(&mut self) {
+        for (device, streams) in self.memory.devices.iter().zip(&mut self.streams) {
+            streams.get_mut().drain(..).for_each(|stream| device.heap().streams.give_back(stream));
+        }
+    }
+}
+
 /// Walks a list of ranges a given number of bytes at a time.
 struct Cursor<I> {
     rest: I,
@@ -163,13 +180,13 @@ impl<I: Iterator<Item = Target>> Cursor<I> {
     fn advance(&mut self, bytes: u64) -> Vec<(u64, Target)> {
         let (mut runs, mut at) = (Vec::new(), 0);
         while at < bytes
-            && let Some(Target { device, span }) = self.started.take().or_else(|| self.rest.next())
+            && let Some(target @ Target { span, .. }) = self.started.take().or_else(|| self.rest.next())
         {
             let count = span.bytes.min(bytes - at);
-            runs.push((at, Target { device, span: Span { bytes: count, ..span } }));
+            runs.push((at, Target { span: Span { bytes: count, ..span }, ..target }));
             at += count;
             let rest = Span { address: span.address + count, bytes: span.bytes - count };
-            self.started = (rest.bytes > 0).then_some(Target { device, span: rest });
+            self.started = (rest.bytes > 0).then_some(Target { span: rest, ..target });
         }
         runs
     }

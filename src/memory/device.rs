@@ -1,12 +1,12 @@
 //! A device as users see it: something to allocate on and to ask for figures.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::buffer::Allocation;
 use super::heap::{LANES, own_lane};
 use super::ordering::Tracker;
-use super::{Buffer, Heap, Kind, Names, PinnedBuffer, submit};
+use super::{Buffer, Heap, Kind, Names, Need, PinnedBuffer, Region, submit};
 use crate::backend::Span;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -35,7 +35,7 @@ impl HeapRef {
         let bytes = dtype
             .bytes_for(shape)
             .ok()
-            .filter(|_| gate.is_open() && !gate.poison().is_set(self.heap.index))?;
+            .filter(|_| gate.admits_anyone(&Touch::Driver) && !gate.poison().is_set(self.heap.index))?;
         self.heap.reuse(self.index, bytes).map(|(address, last_uses)| (Span { address, bytes }, last_uses))
     }
 }
@@ -61,6 +61,9 @@ pub struct MemoryStats {
     pub mapped_bytes: u64,
     /// The most that buffers may take: the limit, or else the device's memory.
     pub limit_bytes: u64,
+    /// What more they may take before anything has to leave: that, less the live buffers and what leases have
+    /// reserved and not yet used.
+    pub room_bytes: u64,
 }
 
 impl Device {
@@ -110,6 +113,7 @@ impl Device {
             buffers: usage.buffers,
             mapped_bytes: heap.mapped_bytes(),
             limit_bytes: heap.capacity(),
+            room_bytes: heap.capacity().saturating_sub(usage.bytes() + heap.reserved_and_unspent().1),
         }
     }
 
@@ -161,13 +165,22 @@ impl Device {
         if let Some((span, inherited)) = (init == Init::Anything).then(|| lane.reuse(dtype, shape)).flatten()
         {
             let (lane, tracker) = (lane.clone(), Tracker::new(inherited));
-            let allocation = Allocation { lane, kind: Kind::Anonymous, name: None, serial: 0, span, tracker };
+            let allocation = Allocation {
+                lane,
+                kind: Kind::Anonymous,
+                name: None,
+                serial: 0,
+                span,
+                tracker,
+                region: None,
+                exposure: OnceLock::new(),
+            };
             return Ok(Buffer::new(allocation, dtype, shape));
         }
         let heap = self.heap();
         heap.with_retry(|| {
             let _pass = heap.shared.gate.enter(heap.index, Touch::Driver)?;
-            self.create(Kind::Anonymous, None, dtype, shape, None)?.initialized(init)
+            self.create(Kind::Anonymous, dtype, shape)?.initialized(init)
         })
     }
 
@@ -183,7 +196,7 @@ impl Device {
         Names::check(name)?;
         let (heap, names) = (self.heap(), &self.heap().shared.names);
         heap.with_retry(|| {
-            let _pass = heap.shared.gate.enter(heap.index, Touch::Names(name))?;
+            let _pass = heap.shared.gate.enter(heap.index, Touch::Name(name.into()))?;
             let _creating = names.creating();
             if let Some(existing) = names.get(name) {
                 if !or_get {
@@ -198,30 +211,55 @@ impl Device {
                 );
                 return Ok(existing);
             }
-            let buffer =
-                self.create(Kind::Named, Some(name.into()), dtype, shape, None)?.initialized(init)?;
+            let region = names.region_of(name);
+            let _pins = Region::pin_all(region.iter())?;
+            let buffer = self.create_named(name.into(), region.as_ref(), dtype, shape, None);
+            let buffer = buffer.map_err(|error| Need::attach(&error, region.iter()))?.initialized(init)?;
             names.insert(std::slice::from_ref(&buffer))?;
             Ok(buffer)
         })
     }
 
-    /// Allocates, at the address `wanted` if that is free. A named buffer is not yet registered, and is
-    /// freed if dropped before it is.
+    /// Allocates with no name.
     #[inline]
-    pub(crate) fn create(
+    pub(crate) fn create(&self, kind: Kind, dtype: DType, shape: &[u64]) -> Result<Buffer> {
+        Ok(Buffer::new(self.allocation(kind, dtype.bytes_for(shape)?, None)?, dtype, shape))
+    }
+
+    /// Allocates, at the address `wanted` if that is free, in a `region` that the caller has pinned. The buffer is
+    /// not yet registered, and is freed if dropped before it is.
+    pub(crate) fn create_named(
         &self,
-        kind: Kind,
-        name: Option<Arc<str>>,
+        name: Arc<str>,
+        region: Option<&Arc<Region>>,
         dtype: DType,
         shape: &[u64],
         wanted: Option<u64>,
     ) -> Result<Buffer> {
-        let bytes = dtype.bytes_for(shape)?;
-        let lane = &self.lanes[own_lane()];
+        let kind = region.map_or(Kind::Named, |region| Kind::Evictable(region.id));
+        let mut allocation = self.allocation(kind, dtype.bytes_for(shape)?, wanted)?;
+        if let Some(region) = region {
+            region.add(self.heap(), allocation.span.bytes);
+        }
+        (allocation.name, allocation.serial, allocation.region) = (Some(name), fresh_id(), region.cloned());
+        Ok(Buffer::new(allocation, dtype, shape))
+    }
+
+    #[inline]
+    fn allocation(&self, kind: Kind, bytes: u64, wanted: Option<u64>) -> Result<Allocation> {
+        let lane = self.lanes[own_lane()].clone();
         let (address, inherited) = lane.heap.allocate(lane.index, kind, bytes, wanted)?;
         let (span, tracker) = (Span { address, bytes }, Tracker::new(inherited));
-        let serial = name.as_ref().map_or(0, |_| fresh_id());
-        Ok(Buffer::new(Allocation { lane: lane.clone(), kind, name, serial, span, tracker }, dtype, shape))
+        Ok(Allocation {
+            lane,
+            kind,
+            name: None,
+            serial: 0,
+            span,
+            tracker,
+            region: None,
+            exposure: OnceLock::new(),
+        })
     }
 }
 

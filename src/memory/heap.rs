@@ -1,7 +1,7 @@
 //! One device's allocator.
 //!
-//! There are two arenas: named buffers have one at a fixed base, so that a new process gets the same
-//! addresses, and everything else shares the other. Freed blocks wait in a *lane*, chosen by the caller that
+//! Named buffers have an arena at a fixed base, so that a new process gets the same addresses. Each evictable scope
+//! has one of its own, and everything else shares another. Freed blocks wait in a *lane*, chosen by the caller that
 //! allocated them, where the next request of that size finds them without touching anything shared. They
 //! go back to their arena before it maps more memory.
 
@@ -12,12 +12,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::arena::{Arena, BACKING};
-use super::{BriefLock, Shared};
-use crate::backend::{DeviceInfo, Driver, Span, StreamPriority};
-use crate::error::{Bytes, Detail, Error, ErrorKind, Result, ensure, err};
+use super::arena::{Arena, Grid};
+use super::backing::{Backing, LARGEST_PIECE};
+use super::budget::Budget;
+use super::region_arenas::RegionArenas;
+use super::{Share, Shared};
+use crate::backend::{DeviceInfo, Driver, GRANULE, Span, StreamPriority};
+use crate::error::{ErrorKind, Result, ensure, err};
 use crate::gate::Caller;
 use crate::stream::{Marks, Stream, Streams};
+use crate::sync::BriefLock;
 
 /// Where device 0's named buffers live. Further devices go downwards, away from executables.
 const NAMED_BASE: u64 = 0x5000_0000_0000;
@@ -29,6 +33,8 @@ pub(super) const LANES: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Named,
+    /// Named, in the region with this id.
+    Evictable(u64),
     Anonymous,
     /// The library's own workspace: outside the limit and the figures.
     Scratch,
@@ -37,28 +43,33 @@ pub(crate) enum Kind {
 pub(crate) struct Heap {
     pub shared: Arc<Shared>,
     pub index: usize,
-    pub limit: Option<u64>,
     open: AtomicBool,
     pub(super) core: Mutex<HeapCore>,
     lanes: [CachePadded<BriefLock<LaneCache>>; LANES],
     pub streams: Streams,
-    mapped: AtomicU64,
+    mapped: Arc<AtomicU64>,
+    /// What the regions that are on this device have. It grows only under the core's lock.
+    pub(super) resident: BriefLock<Share>,
+    /// A region has freed a block, and may have a piece to give back.
+    pub(super) untidy: AtomicBool,
+    pub(super) budget: Mutex<Budget>,
     /// Device memory that checkpoints have borrowed. See [`super::ladder`].
     pub(super) lent: AtomicU64,
-    /// The devices that may reach this one's buffers. Changed under the core's lock.
+    /// A copy of the backing's, for those who must not wait for the core.
     pub(super) peers: Mutex<Vec<usize>>,
     /// The buffers that the embedder has found unreachable and still open.
     pub(super) leaks: AtomicU64,
 }
 
-#[derive(Default)]
 pub(super) struct HeapCore {
     /// Named, then the rest.
     pub arenas: Option<[Arena; 2]>,
-    /// Bytes out of the arenas for buffers, those that wait in lanes included.
-    held: u64,
-    /// While above 0, freed named blocks are not reused.
-    frozen: u32,
+    pub regions: RegionArenas,
+    pub backing: Backing,
+    /// Bytes out of those two arenas for buffers, those that wait in lanes included.
+    pub held: u64,
+    /// Bytes that waking regions have yet to map.
+    pub promised: u64,
     closed: bool,
 }
 
@@ -77,15 +88,8 @@ pub(crate) struct Usage {
     pub named_bytes: u64,
     pub anonymous_bytes: u64,
     pub buffers: u64,
-}
-
-/// Keeps closed named buffers' memory from reuse, and so readable, until dropped.
-pub(crate) struct Frozen(Arc<Heap>);
-
-impl Drop for Frozen {
-    fn drop(&mut self) {
-        self.0.core.lock().frozen -= 1;
-    }
+    /// How many have ever been freed.
+    pub frees: u64,
 }
 
 /// The current caller's lane.
@@ -95,21 +99,33 @@ pub(super) fn own_lane() -> usize {
 }
 
 #[inline]
-pub(super) fn block_size(bytes: u64) -> u64 {
+pub(crate) fn block_size(bytes: u64) -> u64 {
     bytes.max(1).next_multiple_of(ALIGNMENT)
 }
 
 impl Heap {
-    pub(super) fn new(shared: Arc<Shared>, index: usize, limit: Option<u64>) -> Arc<Heap> {
+    pub(super) fn new(shared: Arc<Shared>, index: usize) -> Arc<Heap> {
+        let mapped = Arc::<AtomicU64>::default();
+        let backing = Backing::new(shared.driver.clone(), index, mapped.clone());
+        let core = HeapCore {
+            arenas: None,
+            regions: RegionArenas::default(),
+            backing,
+            held: 0,
+            promised: 0,
+            closed: false,
+        };
         Arc::new(Heap {
             streams: Streams::new(shared.driver.clone(), index),
             shared,
             index,
-            limit,
             open: AtomicBool::new(false),
-            core: Mutex::default(),
+            core: Mutex::new(core),
             lanes: std::array::from_fn(|_| CachePadded::default()),
-            mapped: AtomicU64::new(0),
+            mapped,
+            resident: BriefLock::default(),
+            untidy: AtomicBool::new(false),
+            budget: Mutex::default(),
             lent: AtomicU64::new(0),
             peers: Mutex::default(),
             leaks: AtomicU64::new(0),
@@ -122,11 +138,6 @@ impl Heap {
 
     pub fn info(&self) -> &DeviceInfo {
         &self.driver().devices()[self.index]
-    }
-
-    /// The most that buffers could ever take.
-    pub fn capacity(&self) -> u64 {
-        self.info().total_memory.min(self.limit.unwrap_or(u64::MAX))
     }
 
     pub fn is_open(&self) -> bool {
@@ -148,17 +159,24 @@ impl Heap {
             driver.open(self.index)?;
             self.open.store(true, SeqCst);
             // Several times the memory, so that addresses never run out before memory does.
-            let bytes =
-                self.info().total_memory.saturating_mul(4).clamp(BACKING, LARGEST_ARENA).next_power_of_two();
+            let bytes = self
+                .info()
+                .total_memory
+                .saturating_mul(4)
+                .clamp(LARGEST_PIECE, LARGEST_ARENA)
+                .next_power_of_two();
             let base = NAMED_BASE.saturating_sub(self.index as u64 * LARGEST_ARENA);
-            let named = Arena::reserve(driver, self.index, base, bytes)?;
-            match Arena::reserve(driver, self.index, 0, bytes) {
-                Ok(other) => core.arenas = Some([named, other]),
-                Err(error) => {
-                    named.destroy(driver);
-                    return Err(error);
-                }
-            }
+            let reserve =
+                |hint| driver.reserve(self.index, hint, bytes).map(|address| Span { address, bytes });
+            let named = reserve(base)?;
+            let other = reserve(0).inspect_err(|_| driver.unreserve(self.index, named))?;
+            // A survivor keeps its whole piece from going back, so a limit on those needs small ones.
+            let unit = if self.shared.limits.mapped.is_some() { GRANULE } else { LARGEST_PIECE };
+            core.arenas = Some([named, other].map(|range| {
+                let mut arena = Arena::new(Grid { origin: range.address, unit, largest: unit });
+                arena.extend(range);
+                arena
+            }));
         }
         Ok(core)
     }
@@ -190,7 +208,6 @@ impl Heap {
         }
         let mut core = self.open_core()?;
         let block = self.carve(&mut core, kind, bytes, wanted);
-        self.count_mapped(&core);
         drop(core);
         if block.is_ok() {
             self.lanes[lane].lock().usage.add(kind, bytes);
@@ -218,62 +235,70 @@ impl Heap {
         let size = block_size(bytes);
         let counted = if kind == Kind::Scratch { 0 } else { size };
         if counted > self.capacity() || size > self.info().total_memory {
-            return Err(self.shortage(bytes, Detail::None));
+            return Err(self.never_fits(core, bytes));
         }
-        let short = Detail::Shortage { device: self.index, bytes };
-        let fits =
-            |core: &HeapCore| counted == 0 || core.held + self.lent.load(SeqCst) + counted <= self.capacity();
-        let place = |core: &mut HeapCore| {
-            let arena = core.arena(kind);
-            let at = |address| Span { address, bytes: size };
-            let wanted = wanted
-                .filter(|&address| address % ALIGNMENT == 0 && arena.free.containing(at(address)).is_some());
-            let span = at(wanted.or_else(|| arena.free.best_fit(size))?);
-            Some((span, arena.missing(span)))
-        };
+        let fits = |core: &HeapCore| counted <= self.room_under_limit(core);
+        let wanted = wanted
+            .filter(|address| address.is_multiple_of(ALIGNMENT))
+            .map(|address| Span { address, bytes: size });
         // Named placement must not depend on what happens to be waiting in the lanes.
-        if kind == Kind::Named {
+        if matches!(kind, Kind::Named | Kind::Evictable(_)) {
             self.drain_lanes(core, false);
         }
-        let mut placed = place(core).filter(|(_, missing)| missing.is_empty() && fits(core));
+        if let Kind::Evictable(region) = kind {
+            self.extend_region(core, region, size, wanted)?;
+        }
+        let mut placed =
+            core.place(kind, size, wanted).filter(|(_, missing)| missing.is_empty() && fits(core));
         if placed.is_none() {
             self.drain_lanes(core, true);
-            placed = place(core).filter(|_| fits(core));
+            placed = core.place(kind, size, wanted).filter(|_| fits(core));
         }
-        let (span, missing) = placed.ok_or_else(|| self.shortage(bytes, short))?;
-
-        let marks = core.arena(kind).free.take(span).expect("the span was found free");
-        if !missing.is_empty()
-            && let Err(error) = self.back(core, kind, &missing)
-        {
-            core.arena(kind).free.give(span, marks);
-            self.count_mapped(core);
-            return Err(if error.kind() == ErrorKind::OutOfMemory {
-                self.shortage(bytes, short)
-            } else {
-                error
-            });
+        let (span, _) = placed.ok_or_else(|| self.shortage(core, bytes))?;
+        let marks = self.take(core, kind, span).map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory => self.shortage(core, bytes),
+            _ => error,
+        })?;
+        match kind {
+            Kind::Evictable(_) => *self.resident.lock() += Share::of(bytes),
+            _ => core.held += counted,
         }
-        core.held += counted;
         Ok((span.address, marks))
     }
 
-    /// Maps pieces, giving up empty ones first where the device or the limit has no room for both.
-    fn back(&self, core: &mut HeapCore, kind: Kind, pieces: &[u64]) -> Result<()> {
-        let (driver, peers) = (self.driver(), self.peers.lock().clone());
-        let needed = pieces.len() as u64 * BACKING;
+    /// Takes a free span out of its arena, with memory behind it.
+    pub(super) fn take(&self, core: &mut HeapCore, kind: Kind, span: Span) -> Result<Marks> {
+        let arena = core.arena(kind);
+        let (marks, grid) = (arena.free.take(span).expect("the span was found free"), arena.grid);
+        match self.back(core, &core.backing.missing(grid, &[span])) {
+            Ok(()) => Ok(marks),
+            Err(error) => {
+                core.arena(kind).free.give(span, marks);
+                Err(error)
+            }
+        }
+    }
+
+    /// Maps pieces, giving up empty ones first where the device or a limit has no room for both.
+    fn back(&self, core: &mut HeapCore, pieces: &[Span]) -> Result<()> {
+        let needed: u64 = pieces.iter().map(|piece| piece.bytes).sum();
+        if needed == 0 {
+            return Ok(());
+        }
         let map = |core: &mut HeapCore| {
+            ensure!(needed <= self.room_to_map(core), OutOfMemory, "no room");
             // Finding out piece by piece would leave other libraries no memory meanwhile.
-            ensure!(pieces.len() == 1 || needed <= driver.free_memory(self.index)?, OutOfMemory, "no room");
-            core.arena(kind).map(driver, pieces, &peers)
+            let is_plain = pieces.len() == 1 && core.promised == 0;
+            ensure!(is_plain || needed <= self.room_on_card(core)?, OutOfMemory, "no room");
+            core.backing.map(pieces)
         };
-        if self.mapped.load(SeqCst) + needed <= self.capacity().saturating_add(2 * BACKING) {
+        if self.mapped_bytes() + needed <= self.capacity().saturating_add(2 * LARGEST_PIECE) {
             match map(core) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
                 outcome => return outcome,
             }
         }
-        core.arenas.iter_mut().flatten().try_for_each(|arena| arena.trim(driver))?;
+        self.trim_arenas(core)?;
         map(core)
     }
 
@@ -293,8 +318,7 @@ impl Heap {
     pub(super) fn drain_lanes(&self, core: &mut HeapCore, cached: bool) {
         for lane in &self.lanes {
             let mut lane = lane.lock();
-            let mut blocks: Vec<_> =
-                lane.pending.extract_if(.., |block| core.frozen == 0 || block.0 != Kind::Named).collect();
+            let mut blocks = std::mem::take(&mut lane.pending);
             let sizes = if cached { std::mem::take(&mut lane.cached) } else { BTreeMap::new() };
             drop(lane);
             for (bytes, same_size) in sizes {
@@ -304,43 +328,52 @@ impl Heap {
                 blocks.extend(spans);
             }
             for (kind, span, marks) in blocks {
-                core.held -= if kind == Kind::Scratch { 0 } else { span.bytes };
+                match kind {
+                    Kind::Named | Kind::Anonymous => core.held -= span.bytes,
+                    Kind::Evictable(region) => self.mark_untidy(core, region),
+                    Kind::Scratch => {}
+                }
                 core.arena(kind).free.give(span, marks);
             }
         }
     }
 
-    pub(super) fn count_mapped(&self, core: &HeapCore) {
-        let pieces: usize = core.arenas.iter().flatten().map(|arena| arena.mapped.len()).sum();
-        self.mapped.store(pieces as u64 * BACKING, SeqCst);
-    }
-
     /// Gives the driver every piece that holds nothing, and returns how many bytes that was.
     pub fn trim(&self) -> Result<u64> {
-        let mut core = self.core.lock();
-        if core.arenas.is_none() {
-            return Ok(0);
+        let (mut core, before) = (self.core.lock(), self.mapped_bytes());
+        if core.arenas.is_some() {
+            self.drain_lanes(&mut core, true);
+            self.trim_arenas(&mut core)?;
         }
-        let before = self.mapped_bytes();
-        self.drain_lanes(&mut core, true);
-        let outcome = core.arenas.iter_mut().flatten().try_for_each(|arena| arena.trim(self.driver()));
-        self.count_mapped(&core);
-        outcome.map(|()| before - self.mapped_bytes())
+        Ok(before.saturating_sub(self.mapped_bytes()))
     }
 
-    pub fn freeze(self: &Arc<Self>) -> Frozen {
-        self.core.lock().frozen += 1;
-        Frozen(self.clone())
+    /// [`Heap::trim`] for the plain arenas, as far as it needs no waiting.
+    pub fn trim_finished(&self) -> Result<u64> {
+        let (HeapCore { arenas, backing, .. }, before) = (&mut *self.core.lock(), self.mapped_bytes());
+        arenas.iter().flatten().try_for_each(|arena| backing.trim(arena, false).map(drop))?;
+        Ok(before - self.mapped_bytes())
+    }
+
+    fn trim_arenas(&self, core: &mut HeapCore) -> Result<()> {
+        let HeapCore { arenas, backing, .. } = core;
+        arenas.iter().flatten().try_for_each(|arena| backing.trim(arena, true).map(drop))?;
+        self.tidy_regions(core, true)
     }
 
     /// Holds all the lanes at once, or memory that passed from one to another meanwhile would count twice.
     pub fn usage(&self) -> Usage {
         let lanes = self.lanes.each_ref().map(|lane| lane.lock());
-        lanes.iter().map(|lane| lane.usage).fold(Usage::default(), |sum, lane| Usage {
-            named_bytes: sum.named_bytes + lane.named_bytes,
-            anonymous_bytes: sum.anonymous_bytes + lane.anonymous_bytes,
-            buffers: sum.buffers + lane.buffers,
-        })
+        let Share { bytes, buffers, .. } = *self.resident.lock();
+        lanes.iter().map(|lane| lane.usage).fold(
+            Usage { named_bytes: bytes, buffers, ..Usage::default() },
+            |sum, lane| Usage {
+                named_bytes: sum.named_bytes + lane.named_bytes,
+                anonymous_bytes: sum.anonymous_bytes + lane.anonymous_bytes,
+                buffers: sum.buffers + lane.buffers,
+                frees: sum.frees + lane.frees,
+            },
+        )
     }
 
     pub fn leaks(&self) -> u64 {
@@ -351,42 +384,37 @@ impl Heap {
         self.mapped.load(SeqCst)
     }
 
-    fn shortage(&self, bytes: u64, detail: Detail) -> Error {
-        let usage = self.usage();
-        let limit =
-            self.limit.map_or("no limit is set".into(), |limit| format!("the limit is {}", Bytes(limit)));
-        let free =
-            self.driver().free_memory(self.index).map_or("unknown".into(), |free| Bytes(free).to_string());
-        let message = format!(
-            "device {} has no room for {}: {} in {} live buffers ({} named), {limit}, and the device has {free} \
-             free of {}. Close buffers, or ask for less",
-            self.index,
-            Bytes(bytes),
-            Bytes(usage.bytes()),
-            usage.buffers,
-            Bytes(usage.named_bytes),
-            Bytes(self.info().total_memory),
-        );
-        Error::detailed(ErrorKind::OutOfMemory, message, detail)
-    }
-
     pub(super) fn close(&self, driver_usable: bool) {
         let mut core = self.core.lock();
         core.closed = true;
-        let arenas = core.arenas.take();
-        self.count_mapped(&core);
+        let (arenas, regions) = (core.arenas.take(), std::mem::take(&mut core.regions));
         self.lanes.iter().for_each(|lane| lane.lock().cached.clear());
         self.streams.destroy(driver_usable);
+        let reservations =
+            arenas.into_iter().flatten().flat_map(|arena| arena.extents).chain(regions.reservation());
+        core.backing.destroy(reservations, driver_usable);
         if self.open.swap(false, SeqCst) && driver_usable {
-            arenas.into_iter().flatten().for_each(|arena| arena.destroy(self.driver()));
             self.driver().close(self.index);
         }
     }
 }
 
 impl HeapCore {
-    fn arena(&mut self, kind: Kind) -> &mut Arena {
-        &mut self.arenas.as_mut().expect("the heap is open")[usize::from(kind != Kind::Named)]
+    pub fn arena(&mut self, kind: Kind) -> &mut Arena {
+        match kind {
+            Kind::Evictable(region) => {
+                self.regions.arenas.get_mut(&region).expect("an arena outlasts its blocks")
+            }
+            _ => &mut self.arenas.as_mut().expect("the heap is open")[usize::from(kind != Kind::Named)],
+        }
+    }
+
+    /// Where a block would go, and the pieces that it would need.
+    pub fn place(&mut self, kind: Kind, bytes: u64, wanted: Option<Span>) -> Option<(Span, Vec<Span>)> {
+        let Arena { free, grid, .. } = &*self.arena(kind);
+        let wanted = wanted.filter(|&span| free.containing(span).is_some());
+        let (span, grid) = (wanted.or_else(|| Some(Span { address: free.best_fit(bytes)?, bytes }))?, *grid);
+        Some((span, self.backing.missing(grid, &[span])))
     }
 }
 
@@ -399,7 +427,7 @@ impl Usage {
         match kind {
             Kind::Named => Some(&mut self.named_bytes),
             Kind::Anonymous => Some(&mut self.anonymous_bytes),
-            Kind::Scratch => None,
+            Kind::Evictable(_) | Kind::Scratch => None,
         }
     }
 
@@ -411,6 +439,7 @@ impl Usage {
     }
 
     fn remove(&mut self, kind: Kind, bytes: u64) {
+        self.frees += u64::from(kind != Kind::Scratch);
         if let Some(counter) = self.counter(kind) {
             *counter -= bytes;
             self.buffers -= 1;

@@ -27,7 +27,7 @@ impl Mapping {
             );
         }
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
-        let bytes = bytes.max(1).checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
+        let bytes = Mapping::length_for(bytes);
         let length = bytes.saturating_add(alignment - PAGE);
         let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new anonymous mapping, at an address of the kernel's choice, aliases nothing.
@@ -42,6 +42,10 @@ impl Mapping {
         mapping.advise(libc::MADV_HUGEPAGE);
         mapping.touch();
         Ok(mapping)
+    }
+
+    pub fn length_for(bytes: u64) -> u64 {
+        bytes.max(1).checked_next_multiple_of(PAGE).unwrap_or(u64::MAX)
     }
 
     /// Whole pages, at least as long as was asked for.

@@ -7,11 +7,14 @@
 //! Stream ordering is explained in [`ordering`], and lock order in [`crate::gate`].
 
 mod arena;
+mod backing;
+mod budget;
 mod buffer;
 mod copier;
 mod device;
 mod heap;
 mod ladder;
+mod limits;
 mod mapping;
 mod names;
 mod ordering;
@@ -19,25 +22,41 @@ mod parking;
 mod peer;
 mod pinned;
 mod ranges;
+mod region;
+mod region_arenas;
+#[cfg(test)]
+mod region_model;
+mod region_stats;
+mod requests;
+mod scope_set;
 mod staging;
 mod temp;
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-pub(crate) use arena::BACKING;
+pub(crate) use backing::LARGEST_PIECE;
 pub use buffer::Buffer;
 pub(crate) use copier::{Copier, Gather, Route, Target, enqueue};
 pub(crate) use device::Init;
 pub use device::{Device, MemoryStats};
-pub(crate) use heap::{Frozen, Heap, Kind, Usage};
+pub(crate) use heap::{Heap, Kind, Usage, block_size};
 pub(crate) use ladder::Loan;
+pub(crate) use limits::Limits;
 pub(crate) use mapping::{Mapping, available_memory};
-pub(crate) use names::Names;
+pub(crate) use names::{Frozen, Names};
 pub(crate) use ordering::{Use, lend, submit};
+pub(crate) use parking::{Placement, Transit};
 pub use peer::PeerAccess;
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned::{HostMemory, PinnedMemory};
+pub(crate) use region::{Departure, Exposure, Phase, Pin, Region, Regions, Share};
+pub use region_stats::{Residency, ResidencyStats};
+pub(crate) use requests::{
+    Goal, Need, Pager, Queued, ReliefStage, RequestTerms, RoomRequest, RoomRequests, Verdict, is_impatient,
+};
+pub(crate) use scope_set::{LeasedScopes, ScopeSet};
 pub(crate) use staging::{Chunk, PIECE, Staging};
 pub(crate) use temp::{CachedPinned, PinnedCache, TempMemory, unless_short};
 
@@ -46,21 +65,23 @@ use crate::error::{Result, err};
 use crate::gate::Gate;
 use crate::stream::Poller;
 
-/// For data that one thread uses nearly always, and holds for a few instructions. Unlocking is a plain store,
-/// which halves the cost of an ordinary mutex.
-pub(crate) type BriefLock<T> = spin::mutex::SpinMutex<T, spin::Yield>;
-
 /// What a runtime's devices have in common.
 pub(crate) struct Shared {
     pub driver: Arc<dyn Driver>,
     pub gate: Arc<Gate>,
+    pub limits: Limits,
     pub names: Names,
+    pub requests: Arc<RoomRequests>,
     pub host: Arc<HostMemory>,
+    pub pinned_cache: PinnedCache,
     pub staging: Staging,
     pub poller: Arc<Poller>,
-    /// How many loans of device memory are out, and how many have ended.
+    /// How many loans of device memory are out, how many have ended, and how many callers are waiting for them.
     loans: AtomicU64,
     repaid: AtomicU64,
+    loans_wanted: AtomicU64,
+    /// By embedded caller. See [`ladder`].
+    ladders: parking_lot::Mutex<HashMap<u64, ladder::Ladder>>,
     /// Read by whoever relies on a peer grant, and written to revoke one. See [`peer`].
     grants: parking_lot::RwLock<()>,
 }
@@ -72,14 +93,27 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    /// Opens no device. `limit` caps the bytes in each one's buffers.
-    pub fn new(driver: Arc<dyn Driver>, gate: Arc<Gate>, limit: Option<u64>) -> Memory {
-        let host = HostMemory::new(driver.clone());
-        let (staging, poller) = (Staging::new(host.clone()), Poller::new(gate.clone()));
-        let (names, loans, repaid, grants) = Default::default();
-        let shared = Arc::new(Shared { driver, gate, names, host, staging, poller, loans, repaid, grants });
+    /// Opens no device.
+    pub fn new(driver: Arc<dyn Driver>, gate: Arc<Gate>, limits: Limits) -> Memory {
+        let host = HostMemory::new(driver.clone(), limits.host);
+        let shared = Arc::new(Shared {
+            staging: Staging::new(host.clone()),
+            poller: Poller::new(gate.clone()),
+            driver,
+            gate,
+            limits,
+            host,
+            names: Names::default(),
+            requests: Arc::default(),
+            pinned_cache: PinnedCache::default(),
+            loans: AtomicU64::new(0),
+            repaid: AtomicU64::new(0),
+            loans_wanted: AtomicU64::new(0),
+            ladders: Default::default(),
+            grants: Default::default(),
+        });
         let count = shared.driver.devices().len();
-        let devices = (0..count).map(|index| Device::new(Heap::new(shared.clone(), index, limit))).collect();
+        let devices = (0..count).map(|index| Device::new(Heap::new(shared.clone(), index))).collect();
         Memory { shared, devices }
     }
 
@@ -92,12 +126,15 @@ impl Memory {
         self.devices.iter().map(Device::heap).filter(|heap| heap.is_open())
     }
 
-    /// Frees the streams and pinned memory that were dropped and are no longer in use, if the gate allows.
+    /// Frees the streams, regions and pinned memory that were dropped and are no longer in use, if the gate allows.
     pub fn sweep(&self) {
-        let dropped =
-            self.shared.host.has_dropped() || self.open_heaps().any(|heap| heap.streams.has_retired());
+        let dropped = self.shared.host.has_dropped()
+            || self.open_heaps().any(|heap| heap.streams.has_retired() || heap.untidy.load(SeqCst));
         if let Some(_pass) = dropped.then(|| self.shared.gate.try_enter()).flatten() {
-            self.open_heaps().for_each(|heap| heap.streams.sweep());
+            for heap in self.open_heaps() {
+                heap.streams.sweep();
+                heap.sweep_regions();
+            }
             self.shared.host.sweep();
         }
     }
@@ -105,6 +142,8 @@ impl Memory {
     /// Frees everything, once the gate is closed. With `driver_usable` false, leaks what needs the driver.
     pub fn close(&self, driver_usable: bool) {
         self.shared.names.close_under("");
+        drop(std::mem::take(&mut *self.shared.ladders.lock()));
+        self.shared.requests.take_news();
         if driver_usable {
             for heap in self.open_heaps() {
                 if let Err(error) = heap.drain_own() {
@@ -114,6 +153,7 @@ impl Memory {
         }
         self.shared.poller.close();
         self.shared.staging.clear();
+        self.shared.pinned_cache.release();
         self.shared.host.close(driver_usable);
         self.devices.iter().for_each(|device| device.heap().close(driver_usable));
     }

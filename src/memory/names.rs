@@ -1,14 +1,15 @@
 //! The named buffers of a runtime. A scope is a prefix of their names.
 
-use std::collections::BTreeMap;
-use std::ops::Bound;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Buffer;
+use super::ordering::Kept;
+use super::{Buffer, Exposure, Loan, Region, Shared};
 use crate::error::{Result, ensure, err};
+use crate::prefix::{ByPrefix, PrefixMap};
+use crate::stream::Marks;
 
 /// The longest full name, in bytes of UTF-8.
 pub(crate) const MAX_NAME: usize = 4096;
@@ -17,10 +18,56 @@ type Watcher = Box<dyn Fn(&str) + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct Names {
-    buffers: Mutex<BTreeMap<Arc<str>, Buffer>>,
+    state: Mutex<State>,
     version: AtomicU64,
     creating: Mutex<()>,
     watcher: OnceLock<Watcher>,
+}
+
+#[derive(Default)]
+struct State {
+    buffers: PrefixMap<Buffer>,
+    /// Those of the evictable scopes that are open. None is inside another.
+    regions: PrefixMap<Arc<Region>>,
+    /// The scopes that have promised to leave no undeclared work running.
+    undrained: PrefixMap<()>,
+    /// For each frozen scope, the buffers that have been closed since it froze.
+    frozen: PrefixMap<Vec<(Kept, Loan)>>,
+}
+
+/// Keeps the memory of a scope's buffers as it is, even if they are closed, until dropped. An allocation that runs
+/// short meanwhile waits for that.
+pub(crate) struct Frozen {
+    shared: Arc<Shared>,
+    prefix: Arc<str>,
+}
+
+impl Frozen {
+    pub fn new(shared: &Arc<Shared>, prefix: &Arc<str>) -> Frozen {
+        shared.names.state.lock().frozen.insert(prefix.clone(), Vec::new());
+        Frozen { shared: shared.clone(), prefix: prefix.clone() }
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let closed = self.shared.names.state.lock().frozen.remove(&self.prefix);
+        drop(closed);
+    }
+}
+
+impl State {
+    /// Called as a buffer loses its name.
+    fn keep_if_frozen(&mut self, name: &str, buffer: &Buffer) {
+        let prefix = self.frozen.above(name).next().map(|(prefix, _)| prefix.clone());
+        if let Some(closed) = prefix.and_then(|prefix| self.frozen.get_mut(&prefix)) {
+            closed.push((Kept::new(buffer), buffer.heap().loan(0)));
+        }
+    }
+
+    fn region_of(&self, name: &str) -> Option<&Arc<Region>> {
+        self.regions.above(name).next().map(|(_, region)| region)
+    }
 }
 
 impl Names {
@@ -41,14 +88,84 @@ impl Names {
     }
 
     pub fn get(&self, name: &str) -> Option<Buffer> {
-        self.buffers.lock().get(name).cloned()
+        self.state.lock().buffers.get(name).cloned()
     }
 
     /// The buffers whose names start with `prefix`, in name order.
     pub fn under(&self, prefix: &str) -> Vec<Buffer> {
-        let buffers = self.buffers.lock();
-        let from = buffers.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-        from.take_while(|(name, _)| name.starts_with(prefix)).map(|(_, buffer)| buffer.clone()).collect()
+        self.state.lock().buffers.under(prefix).map(|(_, buffer)| buffer.clone()).collect()
+    }
+
+    pub fn first_under(&self, prefix: &str) -> Option<Buffer> {
+        self.state.lock().buffers.under(prefix).next().map(|(_, buffer)| buffer.clone())
+    }
+
+    pub fn bytes_under(&self, prefix: &str) -> u64 {
+        self.state.lock().buffers.under(prefix).map(|(_, buffer)| buffer.size_bytes()).sum()
+    }
+
+    /// The end of the work that writes a scope's buffers, and with `reads` of the work that reads them. `None` if
+    /// an address has escaped, so that only draining the devices can tell.
+    pub fn pending_work(&self, prefix: &str, reads: bool) -> Option<Marks> {
+        let mut marks = Marks::default();
+        for (_, buffer) in self.state.lock().buffers.under(prefix) {
+            if buffer.exposure() == Exposure::Unordered {
+                return None;
+            }
+            buffer.tracker().add_pending(&mut marks, reads);
+        }
+        Some(marks)
+    }
+
+    /// Notes the choices of a scope that has no buffers yet.
+    pub fn declare(
+        &self,
+        prefix: &Arc<str>,
+        new_region: Option<&dyn Fn() -> Arc<Region>>,
+        drains: bool,
+    ) -> Result<()> {
+        let (mut state, name) = (self.state.lock(), &prefix[..prefix.len() - 1]);
+        if new_region.is_some() {
+            if let Some((_, other)) = state.regions.related(prefix).next() {
+                return Err(err!(
+                    InvalidArgument,
+                    "scope {name:?} cannot be evictable, because {:?} is, and one cannot be inside another",
+                    other.name()
+                ));
+            }
+            ensure!(
+                state.buffers.under(prefix).next().is_none(),
+                InvalidArgument,
+                "scope {name:?} cannot be evictable, because it has buffers already. Open it as evictable before \
+                 anything is allocated, loaded or restored there"
+            );
+        }
+        state.regions.extend(new_region.map(|new| (prefix.clone(), new())));
+        state.undrained.extend((!drains).then(|| (prefix.clone(), ())));
+        Ok(())
+    }
+
+    /// What handing out the address of this buffer means.
+    pub(super) fn exposure_of(&self, name: &str) -> Exposure {
+        if self.state.lock().undrained.above(name).next().is_some() {
+            Exposure::Ordered
+        } else {
+            Exposure::Unordered
+        }
+    }
+
+    pub fn has_regions(&self) -> bool {
+        !self.state.lock().regions.is_empty()
+    }
+
+    /// The region that a buffer or scope of this full name is in.
+    pub fn region_of(&self, name: &str) -> Option<Arc<Region>> {
+        self.state.lock().region_of(name).cloned()
+    }
+
+    /// The regions around and inside a scope.
+    pub fn regions(&self, prefix: &str) -> Vec<Arc<Region>> {
+        self.state.lock().regions.related(prefix).map(|(_, region)| region.clone()).collect()
     }
 
     /// Changes whenever a name comes or goes, and before a closed buffer's memory is freed.
@@ -60,11 +177,19 @@ impl Names {
     pub fn insert(&self, new: &[Buffer]) -> Result<()> {
         let name =
             |buffer: &Buffer| buffer.shared_name().cloned().expect("only named buffers are registered");
-        let mut buffers = self.buffers.lock();
-        if let Some(taken) = new.iter().find_map(|buffer| buffers.get(&name(buffer))) {
-            return Err(Self::taken(taken));
+        let mut state = self.state.lock();
+        for buffer in new {
+            if let Some(taken) = state.buffers.get(&name(buffer)) {
+                return Err(Self::taken(taken));
+            }
+            let id = |region: &Arc<Region>| region.id;
+            ensure!(
+                state.region_of(&name(buffer)).map(id) == buffer.region().map(id),
+                InvalidState,
+                "the scope of {buffer} was closed, or opened as evictable, while the buffer was being made"
+            );
         }
-        buffers.extend(new.iter().map(|buffer| (name(buffer), buffer.clone())));
+        state.buffers.extend(new.iter().map(|buffer| (name(buffer), buffer.clone())));
         self.version.fetch_add(1, SeqCst);
         Ok(())
     }
@@ -79,34 +204,37 @@ impl Names {
     }
 
     pub(super) fn close(&self, name: &str, buffer: &Buffer) {
-        self.watcher.get().filter(|_| !buffer.is_closed()).inspect(|watcher| watcher(name));
+        if let Some(watcher) = self.watcher.get().filter(|_| !buffer.is_closed()) {
+            watcher(name);
+        }
         self.discard(buffer);
     }
 
     /// Closes a named buffer that the application was never given, so the watcher is not told.
     pub fn discard(&self, buffer: &Buffer) {
         let name = buffer.name().unwrap_or_default();
-        let mut buffers = self.buffers.lock();
-        if buffers.get(name).is_some_and(|current| current.shares_memory_with(buffer)) {
-            buffers.remove(name);
+        let mut state = self.state.lock();
+        if state.buffers.get(name).is_some_and(|current| current.shares_memory_with(buffer)) {
+            state.buffers.remove(name);
+            state.keep_if_frozen(name, buffer);
             self.version.fetch_add(1, SeqCst);
         }
-        drop(buffers);
+        drop(state);
         buffer.close_memory();
     }
 
-    /// The names go in one step, so that a checkpoint of an outer scope holds all of them or none.
+    /// The names go in one step, so that a checkpoint of an outer scope holds all of them or none. The buffers of
+    /// a region that closes whole stay open for its leases.
     pub fn close_under(&self, prefix: &str) {
-        let closing = self.under(prefix);
-        let mut buffers = self.buffers.lock();
-        for buffer in &closing {
-            let name = buffer.name().unwrap_or_default();
-            if buffers.get(name).is_some_and(|current| current.shares_memory_with(buffer)) {
-                buffers.remove(name);
-            }
-        }
+        let mut state = self.state.lock();
+        let (mut buffers, regions) = (state.buffers.remove_under(prefix), state.regions.remove_under(prefix));
+        state.undrained.remove_under(prefix);
+        buffers.iter().for_each(|(name, buffer)| state.keep_if_frozen(name, buffer));
         self.version.fetch_add(1, SeqCst);
-        drop(buffers);
-        closing.iter().for_each(Buffer::close_memory);
+        drop(state);
+        for (prefix, region) in regions {
+            region.close(buffers.remove_under(&prefix).into_values().collect());
+        }
+        buffers.values().for_each(Buffer::close_memory);
     }
 }

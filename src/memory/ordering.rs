@@ -7,14 +7,15 @@
 //! Freeing never waits. The marks stay with the freed range, and whoever gets it next starts with them as
 //! its "last write", so reuse is ordered like any other write.
 //!
-//! A call *pins* its buffers, which puts off the freeing of one that is closed meanwhile. It also holds their
-//! *turns* while it enqueues, so that calls racing on one buffer land in some order rather than none.
+//! A call counts as a *user* of its buffers, which puts off the freeing of one that is closed meanwhile. It also
+//! holds their *submit locks* while it enqueues, so that calls racing on one buffer land in some order rather than none.
 
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use smallvec::SmallVec;
 
+use super::{Buffer, Pin, Region};
 use crate::error::{Result, err};
 use crate::stream::{Mark, Marks, Stream};
 
@@ -30,7 +31,7 @@ pub(crate) trait Tracked: Sync {
     fn close_tracked(&self) -> bool {
         let mut state = self.tracker().state.lock();
         let first = !std::mem::replace(&mut state.closed, true);
-        if first && state.pins == 0 {
+        if first && state.users == 0 {
             let marks = state.take_marks();
             drop(state);
             self.free(marks);
@@ -55,7 +56,7 @@ pub(crate) struct Tracker {
 #[derive(Default)]
 struct State {
     closed: bool,
-    pins: u32,
+    users: u32,
     /// Counts writes, and all uses, to notice one that raced with an interop block.
     writes: u32,
     uses: u32,
@@ -120,10 +121,10 @@ pub(crate) struct Use<'a> {
     pub(super) memory: &'a dyn Tracked,
     pub writes: bool,
     /// Set for device memory.
-    pub buffer: Option<&'a super::Buffer>,
+    pub buffer: Option<&'a Buffer>,
 }
 
-/// A pinned use.
+/// A use that is under way.
 struct ActiveUse<'a> {
     usage: Use<'a>,
     seen: (u32, u32),
@@ -157,7 +158,7 @@ pub(crate) fn submit<T>(
     order(stream, &uses, enqueue)
 }
 
-/// [`submit`] for the application's own code, which may run for long and make calls, so takes no turns.
+/// [`submit`] for the application's own code, which may run for long and make calls, so takes no submit locks.
 pub(crate) fn lend<T>(
     stream: &Arc<Stream>,
     uses: &[Use<'_>],
@@ -179,7 +180,7 @@ pub(super) fn on_host<T>(
         if before.is_finished() {
             return Ok(access());
         }
-        // Waiting needs a pass, which comes before a turn.
+        // Waiting needs a pass, which comes before a submit lock.
         drop((active, submitting));
         wait(&before)?;
     }
@@ -187,32 +188,80 @@ pub(super) fn on_host<T>(
 
 fn order<T>(stream: &Arc<Stream>, uses: &[Use<'_>], enqueue: impl FnOnce() -> Result<T>) -> Result<T> {
     /// Marks the end of the uses even after an error or a panic, since some work may be on the stream.
-    struct Open<'a>(&'a Arc<Stream>, SmallVec<[ActiveUse<'a>; 4]>, bool);
+    struct Open<'a> {
+        stream: &'a Arc<Stream>,
+        uses: SmallVec<[ActiveUse<'a>; 4]>,
+        pins: SmallVec<[Pin; 1]>,
+        ordered: bool,
+    }
     impl Drop for Open<'_> {
         fn drop(&mut self) {
-            let mark = self.0.mark();
-            self.1.iter_mut().for_each(|active| active.end = Some((mark.clone(), self.2)));
+            let mark = self.stream.mark();
+            self.uses.iter_mut().for_each(|active| active.end = Some((mark.clone(), self.ordered)));
+            for pin in &mut self.pins {
+                let is_own =
+                    |usage: &Use<'_>| usage.region().is_some_and(|region| region.id == pin.region().id);
+                let writes = self.uses.iter().any(|active| active.usage.writes && is_own(&active.usage));
+                pin.note(Some(mark.clone()), writes);
+            }
         }
     }
-    let mut open = Open(stream, SmallVec::new(), false);
+    let mut open = Open { stream, uses: SmallVec::new(), pins: pin_regions(uses)?, ordered: false };
     let mut before = Marks::default();
     for &usage in uses {
-        open.1.push(ActiveUse::begin(usage, Some(stream), &mut before)?);
+        open.uses.push(ActiveUse::begin(usage, Some(stream), &mut before)?);
     }
     before.foreign_to(stream).try_for_each(|mark| stream.wait_for(mark))?;
-    open.2 = true;
+    open.ordered = true;
     enqueue()
 }
 
+/// Pins the regions of the buffers that are in one.
+#[inline]
+fn pin_regions(uses: &[Use<'_>]) -> Result<SmallVec<[Pin; 1]>> {
+    let mut regions: SmallVec<[&Arc<Region>; 4]> = uses.iter().filter_map(Use::region).collect();
+    if regions.is_empty() {
+        return Ok(SmallVec::new());
+    }
+    regions.sort_unstable_by_key(|region| region.id);
+    regions.dedup_by_key(|region| region.id);
+    // A closed buffer is no reason to wake anything.
+    let closed = || uses.iter().find_map(|usage| usage.memory.check_open().err());
+    Region::pin_all(regions.iter().copied()).map_err(|evicted| closed().unwrap_or(evicted))
+}
+
+impl<'a> Use<'a> {
+    fn region(&self) -> Option<&'a Arc<Region>> {
+        self.buffer?.region()
+    }
+}
+
+/// Puts off the freeing of a buffer's memory.
+pub(super) struct Kept(Buffer);
+
+impl Kept {
+    /// The buffer is open.
+    pub fn new(buffer: &Buffer) -> Kept {
+        buffer.tracker().state.lock().users += 1;
+        Kept(buffer.clone())
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        drop(ActiveUse { usage: self.0.read(), seen: (0, 0), end: None });
+    }
+}
+
 impl<'a> ActiveUse<'a> {
-    /// Pins the memory, and adds what the use must wait for.
+    /// Counts a user, and adds what the use must wait for.
     fn begin(usage: Use<'a>, stream: Option<&Stream>, before: &mut Marks) -> Result<ActiveUse<'a>> {
         let mut state = usage.memory.tracker().state.lock();
         if state.closed {
             drop(state);
             return Err(err!(InvalidState, "{} is closed", usage.memory.label()));
         }
-        state.pins += 1;
+        state.users += 1;
         if usage.writes {
             before.merge(&state.readers);
         }
@@ -241,8 +290,8 @@ impl Drop for ActiveUse<'_> {
             }
             state.uses = state.uses.wrapping_add(1);
         }
-        state.pins -= 1;
-        if state.closed && state.pins == 0 {
+        state.users -= 1;
+        if state.closed && state.users == 0 {
             let marks = state.take_marks();
             drop(state);
             self.usage.memory.free(marks);
@@ -251,6 +300,15 @@ impl Drop for ActiveUse<'_> {
 }
 
 impl Tracker {
+    /// Adds the end of the work that writes it, and with `reads` of the work that reads it.
+    pub(super) fn add_pending(&self, marks: &mut Marks, reads: bool) {
+        let state = self.state.lock();
+        marks.merge(&state.writers);
+        if reads {
+            marks.merge(&state.readers);
+        }
+    }
+
     /// Counts the uses so far as part of the memory's birth.
     pub(super) fn extend_birth(&self) {
         let mut state = self.state.lock();

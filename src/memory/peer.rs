@@ -6,7 +6,6 @@
 
 use parking_lot::RwLockReadGuard;
 
-use super::arena::piece;
 use super::{Heap, Memory};
 use crate::error::{Error, Result, ensure, err};
 use crate::gate::Touch;
@@ -23,7 +22,7 @@ pub enum PeerAccess {
     Enabled,
 }
 
-/// Puts off the revoking of any grant, until dropped. It comes before buffers' turns in the lock order.
+/// Puts off the revoking of any grant, until dropped. It comes before buffers' submit locks in the lock order.
 pub(crate) struct Grant<'a> {
     _held: Option<RwLockReadGuard<'a, ()>>,
 }
@@ -41,7 +40,7 @@ impl Heap {
 
     /// Grants or revokes the access of `device` to this heap's buffers, present and future.
     pub fn set_peer(&self, device: usize, enabled: bool) -> Result<()> {
-        let core = self.open_core()?;
+        let mut core = self.open_core()?;
         if self.peers.lock().contains(&device) == enabled {
             return Ok(());
         }
@@ -49,10 +48,9 @@ impl Heap {
         let card = |device: usize| self.driver().devices()[device].ordinal;
         let shared = self.peers.lock().iter().any(|&peer| peer != device && card(peer) == card(device));
         let set = |enabled| {
-            let mut pieces = core.arenas.iter().flatten().flat_map(|arena| &arena.mapped);
-            pieces.try_for_each(|&address| {
-                self.driver().set_peer_access(device, self.index, piece(address), enabled)
-            })
+            core.backing
+                .pieces()
+                .try_for_each(|piece| self.driver().set_peer_access(device, self.index, piece, enabled))
         };
         if !shared {
             set(enabled).inspect_err(|_| drop(set(!enabled)))?;
@@ -60,6 +58,7 @@ impl Heap {
         let mut peers = self.peers.lock();
         peers.retain(|&peer| peer != device);
         peers.extend(enabled.then_some(device));
+        core.backing.peers.clone_from(&peers);
         Ok(())
     }
 

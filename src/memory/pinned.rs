@@ -3,19 +3,23 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
 use super::ordering::{Tracked, Tracker, on_host};
 use super::{Heap, Mapping, Use};
 use crate::backend::{Driver, Span};
-use crate::error::{Detail, Error, ErrorKind, Result, ensure};
+use crate::error::{Bytes, Detail, Error, ErrorKind, Result, ensure, err};
 use crate::gate::Touch;
 use crate::stream::Marks;
 
 /// Everything that a runtime has pinned.
 pub(crate) struct HostMemory {
     driver: Arc<dyn Driver>,
+    pub limit: Option<u64>,
+    /// What is pinned, or about to be.
+    bytes: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -35,17 +39,48 @@ pub(crate) struct PinnedMemory {
 }
 
 impl HostMemory {
-    pub(super) fn new(driver: Arc<dyn Driver>) -> Arc<HostMemory> {
-        Arc::new(HostMemory { driver, state: Mutex::default() })
+    pub(super) fn new(driver: Arc<dyn Driver>, limit: Option<u64>) -> Arc<HostMemory> {
+        Arc::new(HostMemory { driver, limit, bytes: AtomicU64::new(0), state: Mutex::default() })
     }
 
     /// Zeroed memory, pinned through an open device and usable by all.
     pub fn allocate(self: &Arc<Self>, device: usize, bytes: u64) -> Result<PinnedMemory> {
+        self.allocate_within(self.limit.unwrap_or(u64::MAX), device, bytes)
+    }
+
+    /// A staging chunk counts, but is never refused: without one, nothing could be moved to make room.
+    pub(super) fn allocate_within(
+        self: &Arc<Self>,
+        limit: u64,
+        device: usize,
+        bytes: u64,
+    ) -> Result<PinnedMemory> {
         self.sweep();
-        let mapping = Arc::new(Mapping::new(bytes)?);
-        self.driver.pin(device, mapping.span())?;
+        let pages = Mapping::length_for(bytes);
+        let counted =
+            self.bytes.fetch_update(SeqCst, SeqCst, |now| now.checked_add(pages).filter(|&sum| sum <= limit));
+        if let (Err(now), Some(limit)) = (counted, self.limit) {
+            let (bytes, now, limit) = (Bytes(bytes), Bytes(now), Bytes(limit));
+            return Err(err!(
+                OutOfMemory,
+                "cannot pin {bytes} of host memory: {now} is pinned, and hostMemoryLimit is {limit}"
+            ));
+        }
+        let pin = |mapping: Mapping| self.driver.pin(device, mapping.span()).map(|()| Arc::new(mapping));
+        let mapping = Mapping::new(bytes).and_then(pin);
+        let mapping =
+            mapping.inspect_err(|_| _ = self.bytes.fetch_sub(counted.map_or(0, |_| pages), SeqCst))?;
         self.state.lock().pinned.insert(mapping.span().address, (device, mapping.clone()));
         Ok(PinnedMemory { host: self.clone(), mapping, last_uses: Marks::default() })
+    }
+
+    pub fn pinned_bytes(&self) -> u64 {
+        self.bytes.load(SeqCst)
+    }
+
+    /// Whether the limit has room for `bytes` more.
+    pub fn has_room(&self, bytes: u64) -> bool {
+        self.limit.is_none_or(|limit| self.pinned_bytes().saturating_add(Mapping::length_for(bytes)) <= limit)
     }
 
     pub(super) fn has_dropped(&self) -> bool {
@@ -63,6 +98,7 @@ impl HostMemory {
             let entry = self.state.lock().pinned.remove(&address);
             if let Some((device, mapping)) = entry {
                 self.driver.unpin(device, mapping.span());
+                self.bytes.fetch_sub(mapping.span().bytes, SeqCst);
                 mapping.discard();
             }
         }
@@ -158,7 +194,7 @@ impl PinnedBuffer {
         let memory = heap.shared.host.allocate(heap.index, bytes).map_err(|error| match error.kind() {
             // Collecting forgotten pinned buffers may make room.
             kind @ ErrorKind::OutOfMemory => {
-                Error::detailed(kind, error.to_string(), Detail::Shortage { device: heap.index, bytes })
+                Error::detailed(kind, error.to_string(), Detail::HostShortage { device: heap.index, bytes })
             }
             _ => error,
         })?;
@@ -182,7 +218,7 @@ impl PinnedBuffer {
     pub fn with_bytes<T>(&self, access: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let span = self.0.span;
         self.on_host(self.read(), || {
-            // SAFETY: the memory is mapped, no copy into it is in flight, and the shared turn keeps writers out.
+            // SAFETY: the memory is mapped, no copy into it is in flight, and the shared submit lock keeps writers out.
             access(unsafe { std::slice::from_raw_parts(span.address as _, span.bytes as _) })
         })
     }
@@ -191,7 +227,7 @@ impl PinnedBuffer {
     pub fn with_bytes_mut<T>(&self, access: impl FnOnce(&mut [u8]) -> T) -> Result<T> {
         let span = self.0.span;
         self.on_host(self.write(), || {
-            // SAFETY: the memory is mapped, no copy of it is in flight, and the turn is exclusive.
+            // SAFETY: the memory is mapped, no copy of it is in flight, and the submit lock is exclusive.
             access(unsafe { std::slice::from_raw_parts_mut(span.address as _, span.bytes as _) })
         })
     }

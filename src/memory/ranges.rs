@@ -51,9 +51,11 @@ impl FreeRanges {
         self.insert(span, marks);
     }
 
-    /// The free ranges in address order.
-    pub fn iter(&self) -> impl Iterator<Item = Span> {
-        self.by_address.iter().map(|(&address, &(bytes, _))| Span { address, bytes })
+    /// The free ranges that start in `range`, in address order.
+    pub fn within(&self, range: Span) -> impl Iterator<Item = Span> {
+        self.by_address
+            .range(range.address..range.end())
+            .map(|(&address, &(bytes, _))| Span { address, bytes })
     }
 
     fn insert(&mut self, span: Span, marks: Marks) {
@@ -97,6 +99,6 @@ mod tests {
             }
         }
         taken.into_iter().for_each(|span| free.give(span, Marks::default()));
-        assert_eq!(free.iter().collect::<Vec<_>>(), [whole]);
+        assert_eq!(free.within(whole).collect::<Vec<_>>(), [whole]);
     }
 }

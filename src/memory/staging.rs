@@ -52,17 +52,17 @@ impl Staging {
             }
             idle.push_back(slot);
         }
-        let busy = if idle.len() >= most { idle.pop_front() } else { None };
+        let busy = if idle.len() >= most || !self.host.has_room(size) { idle.pop_front() } else { None };
         drop(idle);
         let slot = match busy {
             Some(slot) => slot,
-            None => StagingBuffer { memory: self.host.allocate(device, size)?, copy: None },
+            None => StagingBuffer { memory: self.host.allocate_within(u64::MAX, device, size)?, copy: None },
         };
         Ok(Chunk { idle_list, slot: Some(slot) })
     }
 
     /// Gives up the chunks that nobody has in hand.
-    pub(super) fn clear(&self) {
+    pub fn clear(&self) {
         for slot in self.idle_lists.iter().flat_map(|idle_list| std::mem::take(&mut *idle_list.lock())) {
             let StagingBuffer { mut memory, copy } = slot;
             let mut last = Marks::default();

@@ -3,6 +3,7 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
@@ -27,7 +28,8 @@ pub(crate) struct TempMemory {
 impl TempMemory {
     /// How much an open device could lend now.
     pub fn room(heap: &Heap, limit: u64) -> Result<u64> {
-        if limit == 0 {
+        let shared = &heap.shared;
+        if limit == 0 || shared.are_loans_wanted() || shared.requests.is_contended() {
             return Ok(0);
         }
         let mut free = heap.driver().free_memory(heap.index)?;
@@ -36,15 +38,17 @@ impl TempMemory {
             // Mapping always succeeds there; it is touching too much that gets the process killed.
             free = free.min(available_memory().unwrap_or(0) / 2);
         }
-        let under_limit = heap.capacity().saturating_sub(heap.usage().bytes() + heap.lent_bytes());
+        let lent = heap.lent.load(SeqCst);
+        free = free.min(shared.limits.mapped.unwrap_or(u64::MAX).saturating_sub(heap.mapped_bytes() + lent));
+        let under_limit = heap.capacity().saturating_sub(heap.usage().bytes() + lent);
         Ok((free.min(under_limit) / GRANULE * GRANULE).min(limit))
     }
 
     /// `None` if somebody else got the memory first.
     pub fn borrow(heap: &Arc<Heap>, bytes: u64) -> Result<Option<TempMemory>> {
+        let (driver, bytes) = (heap.driver(), bytes.max(1).next_multiple_of(GRANULE));
+        let Some(loan) = heap.lend(bytes) else { return Ok(None) };
         let attempt = || {
-            let (driver, bytes) = (heap.driver(), bytes.max(1).next_multiple_of(GRANULE));
-            let loan = heap.lend(bytes);
             let range = Span { address: driver.reserve(heap.index, 0, bytes)?, bytes };
             let mut temp = TempMemory { heap: heap.clone(), range, mapped: Vec::new(), _loan: loan };
             for address in (range.address..range.end()).step_by(PIECE_BYTES as usize) {
@@ -109,9 +113,11 @@ impl PinnedCache {
             Some(memory) => memory,
             None => {
                 // Some slack, so that a scope which grows a little does not pin everything again.
-                let bytes =
+                let roomy =
                     bytes.saturating_add(bytes / 64).checked_next_multiple_of(GRANULE).unwrap_or(bytes);
-                heap.shared.host.allocate(heap.index, bytes)?
+                let host = &heap.shared.host;
+                host.sweep();
+                host.allocate(heap.index, if host.has_room(roomy) { roomy } else { bytes })?
             }
         };
         Ok(CachedPinned { memory: Some(memory), home: self.clone() })

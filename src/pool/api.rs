@@ -54,7 +54,7 @@ impl Pool {
     /// Joins the queue now, as a fresh owner. Dropping the future leaves it.
     pub fn acquire_async(&self, options: &AcquireOptions) -> Acquire {
         let (inner, owner) = (self.inner.clone(), fresh_id());
-        let device = options.device.unwrap_or_else(|| inner.choose_device(owner));
+        let device = options.chosen_device().unwrap_or_else(|| inner.choose_device(owner));
         let sponsor = if options.sponsor == 0 { Caller::current().id } else { options.sponsor };
         let request = Request { sponsor, ..Request::lease(owner, 0, device).with(options) };
         let attempt = inner.begin(
@@ -112,15 +112,15 @@ impl Pool {
     }
 
     fn request(&self, owner: &Owner, options: &AcquireOptions) -> Request {
-        let device = options.device.unwrap_or_else(|| owner.device_in(&self.inner));
+        let device = options.chosen_device().unwrap_or_else(|| owner.device_in(&self.inner));
         Request {
             name: owner.name(),
             ..Request::lease(owner.id(), Caller::current().id, device).with(options)
         }
     }
 
-    fn wait(&self, request: Request, timeout: Option<Duration>) -> Result<Token> {
-        if let Some(token) = self.inner.try_quick(&request) {
+    fn wait(&self, mut request: Request, timeout: Option<Duration>) -> Result<Token> {
+        if let Some(token) = self.inner.try_quick(&mut request) {
             return Ok(token);
         }
         let (started, timeout) = (Instant::now(), timeout.unwrap_or(self.inner.options.wait_limit()));

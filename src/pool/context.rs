@@ -50,8 +50,8 @@ impl Drop for Lease {
 
 impl Submit for Context {
     fn run(&self, call: &mut dyn FnMut(&mut Work<'_>) -> Result<()>) -> Result<()> {
-        let (context, scope) = self.inner.resolve(self.token)?;
-        context.run(scope.as_deref(), call)
+        let (context, touch) = self.inner.resolve(self.token)?;
+        context.run(&touch, call)
     }
 }
 
@@ -71,8 +71,8 @@ impl Context {
 
     /// The compute stream's `CUstream`. Use it only inside a lease or an interop block.
     pub fn stream_handle(&self) -> Result<u64> {
-        let (context, scope) = self.inner.resolve(self.token)?;
-        context.stream_handle(scope.as_deref())
+        let (context, touch) = self.inner.resolve(self.token)?;
+        context.stream_handle(&touch)
     }
 
     /// Fills a buffer from a slice of the same size. On return the slice has been consumed.
@@ -165,14 +165,14 @@ impl Context {
 
     /// Waits for the work enqueued so far.
     pub fn synchronize(&self) -> Result<()> {
-        let (context, scope) = self.inner.resolve(self.token)?;
-        context.synchronize(scope.as_deref())
+        let (context, touch) = self.inner.resolve(self.token)?;
+        context.synchronize(&touch)
     }
 
     /// A future for the work enqueued so far. It outlasts the lease.
     pub fn completion(&self) -> Result<Completion> {
-        let (context, scope) = self.inner.resolve(self.token)?;
-        context.completion(scope.as_deref())
+        let (context, touch) = self.inner.resolve(self.token)?;
+        context.completion(&touch)
     }
 }
 

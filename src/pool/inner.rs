@@ -3,27 +3,28 @@
 //! Nothing here blocks. A request that must wait gets a [`Ticket`] and a wake-up, and the waiting is done by
 //! whoever asked: a parked Rust thread, a future, or the JVM.
 
-use std::sync::Arc;
 use std::sync::atomic::{
     AtomicBool, AtomicU64, AtomicUsize,
     Ordering::{Relaxed, SeqCst},
 };
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
 use super::stripe::{STRIPES, Stripe, stripe_of};
-use super::sync::Mutex;
 use super::table::PoolTable;
 use super::{AcquireOptions, Affinity, PoolOptions, Pools, Token};
 use crate::context::DeviceContext;
 use crate::error::{Error, Result, err};
-use crate::gate::{Caller, Gate, fresh_id};
-use crate::memory::{Device, no_such_device};
+use crate::gate::{Caller, Gate, Touch, fresh_id};
+use crate::memory::{Device, Heap, ScopeSet, is_impatient, no_such_device};
+use crate::sync::Mutex;
 
 pub(crate) struct PoolInner {
     pub id: u64,
+    pub(super) this: Weak<PoolInner>,
     pub options: PoolOptions,
     pub(super) pools: Arc<Pools>,
     pub(super) stripes: Box<[CachePadded<Mutex<Stripe>>]>,
@@ -48,7 +49,9 @@ pub(crate) struct Request {
     pub device: usize,
     /// A binding, which no cut waits for or holds, rather than a lease.
     pub bound: bool,
-    pub scope: Option<Arc<str>>,
+    pub scopes: Option<Arc<ScopeSet>>,
+    /// Whoever asks is holding room already. Worked out only if the request has to queue.
+    pub nested: bool,
     pub reserve: u64,
     /// Made in an interop block, which a cut is waiting for.
     pub urgent: bool,
@@ -65,7 +68,8 @@ impl Request {
             sponsor: 0,
             device,
             bound: false,
-            scope: None,
+            scopes: None,
+            nested: false,
             reserve: 0,
             urgent: false,
         }
@@ -73,7 +77,21 @@ impl Request {
 
     pub fn with(self, options: &AcquireOptions) -> Request {
         let AcquireOptions { sponsor, reserve, .. } = *options;
-        Request { sponsor, reserve, scope: options.scope.clone(), urgent: Gate::is_inside_call(), ..self }
+        Request { sponsor, reserve, scopes: options.scopes.clone(), urgent: Gate::is_inside_call(), ..self }
+    }
+
+    #[inline]
+    pub fn touch(&self) -> &Touch {
+        self.scopes.as_ref().map_or(&Touch::Everything, |scopes| &scopes.touch)
+    }
+
+    pub fn names_regions(&self) -> bool {
+        self.scopes.as_ref().is_some_and(|scopes| !scopes.regions.is_empty())
+    }
+
+    /// The owner, and the callers on whose behalf it asks.
+    pub fn ids(&self) -> [u64; 3] {
+        [self.owner, self.acquirer, self.sponsor]
     }
 }
 
@@ -87,8 +105,9 @@ pub(crate) enum Attempt {
 }
 
 impl PoolInner {
-    pub(super) fn new(pools: Arc<Pools>, options: PoolOptions) -> PoolInner {
-        PoolInner {
+    pub(super) fn new(pools: Arc<Pools>, options: PoolOptions) -> Arc<PoolInner> {
+        Arc::new_cyclic(|this| PoolInner {
+            this: this.clone(),
             id: fresh_id(),
             stripes: (0..STRIPES).map(|_| CachePadded::default()).collect(),
             table: CachePadded::new(Mutex::new(PoolTable::new(&pools, &options))),
@@ -99,7 +118,7 @@ impl PoolInner {
             turn: AtomicUsize::new(0),
             pools,
             options,
-        }
+        })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -108,6 +127,10 @@ impl PoolInner {
 
     pub fn devices(&self) -> &[Device] {
         &self.pools.devices
+    }
+
+    pub(super) fn heap(&self, device: usize) -> &Arc<Heap> {
+        self.pools.devices[device].heap()
     }
 
     pub fn device_of(&self, token: Token) -> &Device {
@@ -148,31 +171,40 @@ impl PoolInner {
         chosen.unwrap_or(0)
     }
 
-    /// Grants a request that needs no waiting, no growth and no reservation, with one uncontended lock.
+    /// Grants a request that needs no waiting, no growth and no reservation, with one uncontended lock. The lease
+    /// takes over the request's scopes.
     #[inline]
-    pub fn try_quick(&self, request: &Request) -> Option<Token> {
+    pub fn try_quick(&self, request: &mut Request) -> Option<Token> {
         let waiting = self.waiting.get(request.device)?;
         if request.reserve > 0 || self.pools.gate.poison().is_set(request.device) {
             return None;
         }
         let mut stripe = self.stripes[stripe_of(request.owner)].lock();
-        if !self.pools.gate.is_open() || self.is_closed() {
+        if !self.pools.gate.admits_anyone(request.touch()) || self.is_closed() {
             return None;
         }
         let held = stripe.held_by(request.owner, request.device);
         let entry = held.or_else(|| stripe.idle_on(request.device).filter(|_| waiting.load(SeqCst) == 0))?;
-        Some(stripe.grant(entry, request, self.pools.now()))
+        let scopes = request.scopes.take().map(|scopes| scopes.lease(false, false, true)).transpose();
+        let scopes = scopes.map_err(|refused| request.scopes = Some(refused)).ok()?;
+        Some(stripe.grant(entry, request, scopes, self.pools.now()))
     }
 
     /// Grants a request, or queues it. `waker` is woken when its ticket has an answer, which is a timeout
     /// error if it is still queued a little after `timeout`.
-    pub fn begin(&self, request: Request, timeout: Duration, waker: Waker) -> Result<Attempt> {
+    pub fn begin(&self, mut request: Request, timeout: Duration, waker: Waker) -> Result<Attempt> {
         self.check_usable(request.device)?;
-        self.pools.budgets[request.device].check_possible(request.reserve)?;
-        if let Some(token) = self.try_quick(&request) {
+        self.heap(request.device).check_may_reserve(request.reserve)?;
+        if let Some(token) = self.try_quick(&mut request) {
             return Ok(Attempt::Granted(token));
         }
         self.pools.gate.check_may_await_lease(request.acquirer)?;
+        if request.names_regions()
+            || (request.reserve > 0 && self.heap(request.device).shared.names.has_regions())
+        {
+            request.nested = is_impatient(&self.pools.gate, &request.ids());
+        }
+        request.scopes.iter().try_for_each(|scopes| scopes.check_open(request.nested))?;
         let ticket = self.enqueue(request, timeout);
         match self.poll(ticket, Some(&waker)) {
             Some(answer) => answer.map(Attempt::Granted),
@@ -209,15 +241,17 @@ impl PoolInner {
         let mut stripe = self.stripes[token.stripe()].lock();
         let Some((at, hold)) = stripe.find(token) else { return false };
         let entry = &mut stripe.entries[at];
-        let (device, reserved) = (entry.device, entry.holds.swap_remove(hold).reserved);
+        let (device, hold) = (entry.device, entry.holds.swap_remove(hold));
         entry.idle_since = self.pools.now();
         let gone =
             (entry.is_idle() && (entry.guest || self.is_closed())).then(|| stripe.entries.swap_remove(at));
         drop(stripe);
         drop(gone);
-        self.pools.gate.made_progress();
+        self.pools.gate.made_progress(hold.touch());
+        let reserved = hold.reserved;
+        drop(hold);
         if reserved > 0 {
-            self.pools.budgets[device].give(reserved);
+            self.heap(device).end_reservation(reserved);
             self.pools.open().iter().for_each(|inner| inner.serve(device, false));
         } else if self.waiting[device].load(SeqCst) > 0 {
             self.serve(device, false);
@@ -234,7 +268,7 @@ impl PoolInner {
     }
 
     /// The context and scope behind a token, for a call that the current caller is about to make.
-    pub fn resolve(&self, token: Token) -> Result<(Arc<DeviceContext>, Option<Arc<str>>)> {
+    pub fn resolve(&self, token: Token) -> Result<(Arc<DeviceContext>, Touch)> {
         let mut stripe = self.stripes[token.stripe()].lock();
         let Some((entry, hold)) = stripe.find(token) else {
             drop(stripe);
@@ -242,7 +276,7 @@ impl PoolInner {
         };
         let entry = &mut stripe.entries[entry];
         entry.holds[hold].callers[1] = Caller::current().id;
-        Ok((entry.context.clone(), entry.holds[hold].scope.clone()))
+        Ok((entry.context.clone(), entry.holds[hold].touch().clone()))
     }
 
     pub(super) fn is_held(&self, token: Token) -> bool {

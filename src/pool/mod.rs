@@ -12,7 +12,6 @@
 //! made its context idle. So either the search finds the context or the release finds the waiter.
 
 mod api;
-mod budget;
 mod context;
 mod inner;
 #[cfg(test)]
@@ -20,8 +19,8 @@ mod model;
 mod options;
 mod owner;
 mod report;
+mod room;
 mod stripe;
-mod sync;
 mod table;
 mod upkeep;
 
@@ -44,13 +43,11 @@ pub(crate) use stripe::Token;
 use crate::error::Result;
 use crate::gate::Gate;
 use crate::memory::Device;
-use budget::Budget;
 
 /// A runtime's pools, and what they share.
 pub(crate) struct Pools {
     gate: Arc<Gate>,
     devices: Vec<Device>,
-    budgets: Vec<Budget>,
     all: Mutex<Vec<Weak<PoolInner>>>,
     started: Instant,
     /// Milliseconds from `started` to the last tick. Reading the real clock would double the cost of a lease.
@@ -59,11 +56,9 @@ pub(crate) struct Pools {
 
 impl Pools {
     pub fn new(gate: Arc<Gate>, devices: Vec<Device>) -> Arc<Pools> {
-        let budgets = devices.iter().map(|device| Budget::new(device.heap().clone())).collect();
         Arc::new(Pools {
             gate,
             devices,
-            budgets,
             all: Mutex::default(),
             started: Instant::now(),
             clock: AtomicU64::new(0),
@@ -73,7 +68,7 @@ impl Pools {
     pub fn create(self: &Arc<Self>, options: PoolOptions) -> Result<Pool> {
         self.gate.check_not_closed()?;
         options.check(self.devices.len())?;
-        let inner = Arc::new(PoolInner::new(self.clone(), options));
+        let inner = PoolInner::new(self.clone(), options);
         self.gate.add_lease_source(Arc::downgrade(&inner) as Weak<_>);
         let mut all = self.all.lock();
         all.retain(|inner| inner.strong_count() > 0);

@@ -1,24 +1,17 @@
 //! Explores the interleavings of releases, waiters and timeouts with shuttle.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use shuttle::scheduler::RandomScheduler;
-use shuttle::{Runner, thread};
+use shuttle::thread;
 
 use super::{Attempt, Pool, PoolInner, PoolOptions, Pools, Request, Token};
 use crate::backend::{self, Backend, Selection};
 use crate::error::ErrorKind;
 use crate::gate::{Embedder, Gate};
-use crate::memory::Memory;
-
-thread_local! {
-    /// Shuttle runs all its threads on the one that calls it.
-    pub(super) static CHECKING: Cell<bool> = const { Cell::new(false) };
-}
+use crate::memory::{Limits, Memory};
 
 struct Quiet;
 impl Embedder for Quiet {}
@@ -36,15 +29,13 @@ impl Wake for Flag {
 fn explore(scenario: impl Fn(&Arc<PoolInner>) + Send + Sync + 'static) {
     let driver = backend::open(&Selection { backend: Backend::Host, ..Selection::default() }).unwrap();
     let gate = Gate::new(driver.clone(), Arc::new(Quiet));
-    let pools = Pools::new(gate.clone(), Memory::new(driver, gate, None).devices);
-    Runner::new(RandomScheduler::new_from_seed(7, 1500), Default::default()).run(move || {
-        let pool: Pool = pools.create(PoolOptions::limited(1, 1)).unwrap();
-        CHECKING.set(true);
-        scenario(pool.inner());
-        CHECKING.set(false);
+    let pools = Pools::new(gate.clone(), Memory::new(driver, gate, Limits::default()).devices);
+    let is_at_rest = |pool: &Pool| {
         let stats = pool.stats();
         assert_eq!((stats.total, stats.idle, stats.waiting), (1, 1, 0));
-    });
+    };
+    let pool = move || pools.create(PoolOptions::limited(1, 1)).unwrap();
+    crate::sync::model::explore(1500, pool, move |pool| scenario(pool.inner()), is_at_rest);
 }
 
 fn ask(inner: &PoolInner, owner: u64) -> (Attempt, Arc<Flag>) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::backend::StreamPriority;
 use crate::error::{Result, ensure};
-use crate::memory::no_such_device;
+use crate::memory::{ScopeSet, no_such_device};
 
 /// The most contexts that a pool can have on one device.
 const MOST_CONTEXTS: usize = 4096;
@@ -136,8 +136,7 @@ pub struct AcquireOptions {
     pub(crate) device: Option<usize>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) reserve: u64,
-    /// The prefix of a scope other than the root.
-    pub(crate) scope: Option<Arc<str>>,
+    pub(crate) scopes: Option<Arc<ScopeSet>>,
     /// A caller whose open leases let this acquire through a cut that is waiting for them; or 0.
     pub(crate) sponsor: u64,
 }
@@ -146,6 +145,11 @@ impl AcquireOptions {
     /// The pool's defaults.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The device that was asked for, or else that of an evictable scope that was named.
+    pub(super) fn chosen_device(&self) -> Option<usize> {
+        self.device.or_else(|| self.scopes.as_ref()?.home())
     }
 
     /// The device, in place of the pool's affinity.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::PoolInner;
 use super::stripe::PoolEntry;
 use super::table::Waiter;
-use crate::error::{Bytes, Error, err};
+use crate::error::{Error, err};
 use crate::gate::Holding;
 
 /// A pool's figures, over all devices.
@@ -57,7 +57,8 @@ impl PoolInner {
                     owner: entry.owner,
                     name: entry.name.clone(),
                     callers: hold.callers,
-                    scope: hold.scope.clone(),
+                    touch: hold.touch().clone(),
+                    holds_room: hold.holds_room(),
                     device: entry.device,
                     bound: hold.bound,
                     age: self.pools.age(hold.since),
@@ -94,15 +95,11 @@ impl PoolInner {
         let PoolStats { total, active, idle, waiting, .. } = self.stats(Some(request.device));
         let mut holdings = self.holdings(true);
         holdings.retain(|holding| holding.device == request.device);
-        let obstacle = gate.admission().ok().and_then(|admission| admission.obstacle());
-        let advice = match obstacle {
+        let advice = match gate.obstacle(request.touch()) {
             Some(obstacle) => format!("Leases are held because {obstacle}"),
-            None if request.reserve > 0 => format!(
-                "It also needs {}, with {}",
-                Bytes(request.reserve),
-                self.pools.budgets[request.device].describe()
-            ),
-            None => "Close leases sooner, release bound contexts, or raise the pool's size or timeout".into(),
+            None => self.lack(waiter).unwrap_or_else(|| {
+                "Close leases sooner, release bound contexts, or raise the pool's size or timeout".into()
+            }),
         };
         err!(
             PoolTimeout,
@@ -129,7 +126,8 @@ impl PoolInner {
                 owner: request.owner,
                 name: request.name.clone(),
                 callers: [0, 0],
-                scope: request.scope.clone(),
+                touch: request.touch().clone(),
+                holds_room: false,
                 device: request.device,
                 bound: request.bound,
                 age: since.elapsed(),

@@ -6,6 +6,8 @@ use smallvec::SmallVec;
 
 use super::Request;
 use crate::context::DeviceContext;
+use crate::gate::Touch;
+use crate::memory::LeasedScopes;
 
 pub(super) const STRIPES: usize = 256;
 
@@ -59,9 +61,19 @@ pub(super) struct Hold {
     /// To its owner's life, rather than a lease.
     pub bound: bool,
     pub callers: [u64; 2],
-    pub scope: Option<Arc<str>>,
+    pub scopes: Option<LeasedScopes>,
     pub reserved: u64,
     pub since: u64,
+}
+
+impl Hold {
+    pub fn touch(&self) -> &Touch {
+        self.scopes.as_ref().map_or(&Touch::Everything, |scopes| &scopes.set().touch)
+    }
+
+    pub fn holds_room(&self) -> bool {
+        self.reserved > 0 || self.scopes.as_ref().is_some_and(|scopes| !scopes.set().regions.is_empty())
+    }
 }
 
 impl PoolEntry {
@@ -99,7 +111,13 @@ impl Stripe {
 
     /// Adds a hold to an entry that is idle or the requester's own. An owner has one binding at most.
     #[inline]
-    pub fn grant(&mut self, entry: usize, request: &Request, now: u64) -> Token {
+    pub fn grant(
+        &mut self,
+        entry: usize,
+        request: &Request,
+        scopes: Option<LeasedScopes>,
+        now: u64,
+    ) -> Token {
         let entry = &mut self.entries[entry];
         if let Some(binding) = entry.holds.iter().find(|hold| hold.bound && request.bound) {
             return binding.token;
@@ -109,8 +127,8 @@ impl Stripe {
         self.granted += 1;
         entry.owner = request.owner;
         entry.name.clone_from(&request.name);
-        let (bound, scope, reserved) = (request.bound, request.scope.clone(), request.reserve);
-        entry.holds.push(Hold { token, bound, callers: [request.acquirer, 0], scope, reserved, since: now });
+        let (bound, reserved) = (request.bound, request.reserve);
+        entry.holds.push(Hold { token, bound, callers: [request.acquirer, 0], scopes, reserved, since: now });
         token
     }
 

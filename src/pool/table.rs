@@ -7,11 +7,11 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::stripe::{PoolEntry, stripe_of};
-use super::upkeep::Backoff;
 use super::{PoolInner, PoolOptions, Pools, Request, Ticket, Token};
 use crate::context::DeviceContext;
 use crate::error::{Result, err};
-use crate::gate::Admission;
+use crate::gate::{Admission, Backoff};
+use crate::memory::RoomRequest;
 
 pub(super) struct PoolTable {
     pub per_device: Vec<DeviceTable>,
@@ -42,15 +42,18 @@ pub(super) struct Waiter {
     pub asked_for_collection: bool,
     /// Past its timeout, and about to be told so.
     pub expired: bool,
+    pub room: Option<RoomRequest>,
     waker: Option<Waker>,
 }
 
 /// Why a waiter was not served.
-enum Refusal {
+pub(super) enum Refusal {
     NoContext,
     NoBytes,
-    /// The gate has changed since it was asked.
-    Stale,
+    /// One of its scopes is not on the device.
+    Evicted,
+    /// By the gate.
+    Held,
 }
 
 /// Tickets carry their device in their low bits.
@@ -103,6 +106,7 @@ impl PoolInner {
     /// Queues a request and serves the queue, so its answer may be ready at once.
     pub(super) fn enqueue(&self, request: Request, timeout: Duration) -> Ticket {
         let (device, owner) = (request.device, request.owner);
+        let wants_scopes = request.names_regions();
         let mut table = self.table.lock();
         table.issued += 1;
         let ticket = Ticket(table.issued << DEVICE_BITS | device as u64);
@@ -113,6 +117,7 @@ impl PoolInner {
             timeout,
             asked_for_collection: false,
             expired: false,
+            room: None,
             waker: None,
         };
         contexts.waiters.insert(ticket, waiter);
@@ -122,6 +127,9 @@ impl PoolInner {
         let holds = self.stripes[stripe_of(owner)].lock().held_by(owner, device).is_some();
         drop(table);
         self.serve(device, holds);
+        if wants_scopes && let Some(waiter) = self.table.lock().per_device[device].waiters.get_mut(&ticket) {
+            self.ask_for_room(waiter, !waiter.request.is_resident());
+        }
         ticket
     }
 
@@ -190,98 +198,98 @@ impl PoolInner {
     /// Serves a device's waiters in order. Once one has to wait so do those behind it, except that with
     /// `look_behind` they are searched for owners that already hold a context.
     pub(super) fn serve(&self, device: usize, look_behind: bool) {
-        let mut wakers = Vec::new();
-        while self.waiting[device].load(SeqCst) > 0 {
-            let admission = self.pools.gate.admission();
-            let mut table = self.table.lock();
-            let mut answers = Vec::new();
-            let current = match self.check_usable(device).and(admission) {
-                Ok(admission) => {
-                    self.deal(&mut table.per_device[device], &admission, look_behind, &mut answers)
-                }
-                Err(error) => {
-                    answers.extend(
-                        table.per_device[device].waiters.keys().map(|&ticket| (ticket, Err(error.clone()))),
-                    );
-                    true
-                }
-            };
-            for (ticket, answer) in answers {
-                wakers.extend(self.dequeue(&mut table, ticket).and_then(|waiter| waiter.waker));
-                table.answers.insert(ticket, answer);
-            }
-            if current {
-                break;
-            }
+        if self.waiting[device].load(SeqCst) == 0 {
+            return;
         }
-        wakers.into_iter().for_each(Waker::wake);
+        let admission = self.pools.gate.admission();
+        let mut table = self.table.lock();
+        let contexts = &mut table.per_device[device];
+        let answers = match self.check_usable(device).and(admission) {
+            Ok(admission) => self.deal(contexts, &admission, look_behind),
+            Err(error) => contexts.waiters.keys().map(|&ticket| (ticket, Err(error.clone()))).collect(),
+        };
+        let mut served = Vec::new();
+        for (ticket, answer) in answers {
+            served.extend(self.dequeue(&mut table, ticket));
+            table.answers.insert(ticket, answer);
+        }
+        drop(table);
+        for Waiter { room, waker, .. } in served {
+            drop(room);
+            waker.into_iter().for_each(Waker::wake);
+        }
     }
 
-    /// Returns false if the gate changed meanwhile.
     fn deal(
         &self,
         contexts: &mut DeviceTable,
-        admission: &Admission,
+        admission: &Admission<'_>,
         mut look_behind: bool,
-        answers: &mut Vec<(Ticket, Result<Token>)>,
-    ) -> bool {
-        let waiters = std::mem::take(&mut contexts.waiters);
-        let (mut no_context, mut no_bytes, mut current) = (false, false, true);
-        for (&ticket, Waiter { request, expired, .. }) in &waiters {
+    ) -> Vec<(Ticket, Result<Token>)> {
+        let (mut waiters, mut answers) = (std::mem::take(&mut contexts.waiters), Vec::new());
+        let (mut no_context, mut no_bytes) = (false, false);
+        for (&ticket, waiter) in waiters.iter_mut().filter(|(_, waiter)| !waiter.expired) {
             let stalled = no_context || (no_bytes && !self.options.shares);
             if stalled && !look_behind {
                 break;
             }
-            let ids = [request.owner, request.acquirer, request.sponsor];
-            if *expired
-                || !(request.bound || request.urgent || admission.admits(&ids, request.scope.as_deref()))
-            {
+            if let Some(error) = waiter.failure() {
+                answers.push((ticket, Err(error)));
                 continue;
             }
-            match self.grant(contexts, request, admission, !stalled && (!no_bytes || request.reserve == 0)) {
+            let is_next = !stalled && (!no_bytes || waiter.request.reserve == 0);
+            match self.grant(contexts, waiter, admission, is_next) {
                 Ok(token) => {
-                    look_behind |= contexts.owners[&request.owner] > 1;
+                    look_behind |= contexts.owners[&waiter.request.owner] > 1;
                     answers.push((ticket, Ok(token)));
                 }
                 Err(Refusal::NoContext) => no_context |= !self.options.shares,
-                Err(Refusal::NoBytes) => no_bytes = true,
-                Err(Refusal::Stale) => {
-                    current = false;
-                    break;
+                Err(Refusal::NoBytes) => {
+                    // One that only has to hear from the planner, or waits for a busy scope, holds up nobody here.
+                    no_bytes |= !self.heap(waiter.request.device).shared.names.has_regions();
+                    self.ask_for_room(waiter, true);
                 }
+                Err(Refusal::Evicted) => self.ask_for_room(waiter, true),
+                Err(Refusal::Held) => {}
             }
         }
         contexts.waiters = waiters;
-        current
+        answers
     }
 
-    /// Grants a request on its owner's context, or with `its_turn` on any that can be had.
+    /// Grants a request on its owner's context, or if it `is_next` on any that can be had.
     fn grant(
         &self,
         contexts: &mut DeviceTable,
-        request: &Request,
-        admission: &Admission,
-        its_turn: bool,
+        waiter: &Waiter,
+        admission: &Admission<'_>,
+        is_next: bool,
     ) -> Result<Token, Refusal> {
-        let (device, home, budget) =
-            (request.device, stripe_of(request.owner), &self.pools.budgets[request.device]);
+        let request = &waiter.request;
+        let (device, home) = (request.device, stripe_of(request.owner));
         loop {
             let mut stripe = self.stripes[home].lock();
-            if !self.pools.gate.still(admission) {
-                return Err(Refusal::Stale);
-            }
             let own = stripe.held_by(request.owner, device);
-            if let Some(entry) = own.or_else(|| stripe.idle_on(device).filter(|_| its_turn)) {
-                if budget.try_take(request.reserve) {
-                    return Ok(stripe.grant(entry, request, self.pools.now()));
-                }
+            let outcome =
+                if !(request.bound || request.urgent || admission.admits(&request.ids(), request.touch())) {
+                    Some(Err(Refusal::Held))
+                } else if !request.is_resident() {
+                    Some(Err(Refusal::Evicted))
+                } else {
+                    let entry = own.or_else(|| stripe.idle_on(device).filter(|_| is_next));
+                    entry.map(|entry| {
+                        self.take_room(waiter)
+                            .map(|scopes| stripe.grant(entry, request, scopes, self.pools.now()))
+                    })
+                };
+            if let Some(outcome) = outcome {
                 stripe.entries.retain(|entry| !(entry.guest && entry.is_idle()));
-                return Err(Refusal::NoBytes);
+                return outcome;
             }
             drop(stripe);
             // While anyone waits, the quick path takes no idle entry, so this one will still be there.
             let entry =
-                its_turn.then(|| self.vacancy(contexts, device)).flatten().ok_or(Refusal::NoContext)?;
+                is_next.then(|| self.vacancy(contexts, device)).flatten().ok_or(Refusal::NoContext)?;
             if let (false, Some((_, stripe))) =
                 (entry.guest, &mut contexts.places[entry.slot % self.options.max_size])
             {

@@ -1,36 +1,15 @@
 //! What a pool does unasked: timing out, trimming, suspecting leaks, following the gate, and closing.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::PoolInner;
 use super::stripe::PoolEntry;
 use super::table::{PoolTable, Waiter};
-use crate::gate::{Holding, LeaseSource};
+use crate::gate::{Backoff, Holding, LeaseSource};
 
 /// A wait this long, or half its timeout, behind a lease as old, may be a wait for a leaked lease.
 const LONG_WAIT: Duration = Duration::from_secs(1);
-/// The pause between collections doubles up to this while they find nothing.
-const LONGEST_PAUSE: Duration = Duration::from_secs(64);
-
-/// Spaces out garbage collections that find nothing.
-#[derive(Default)]
-pub(super) struct Backoff {
-    last: Option<Instant>,
-    pause: Duration,
-}
-
-impl Backoff {
-    /// Whether one may be asked for now, which then counts as done.
-    pub fn take_turn(&mut self) -> bool {
-        let due = self.last.is_none_or(|last| last.elapsed() >= self.pause);
-        if due {
-            (self.last, self.pause) =
-                (Some(Instant::now()), (self.pause * 2).clamp(LONG_WAIT, LONGEST_PAUSE));
-        }
-        due
-    }
-}
 
 impl PoolInner {
     pub(super) fn tick(&self) {
@@ -45,9 +24,9 @@ impl PoolInner {
         self.trim(self.options.idle_limit());
     }
 
-    /// Asks for a garbage collection if a long wait may be for a leaked lease, or for leaked buffers' room.
+    /// Asks for a garbage collection if a long wait may be for a leaked lease.
     fn suspect_leaks(&self, device: usize) {
-        let (gate, budget) = (&self.pools.gate, &self.pools.budgets[device]);
+        let gate = &self.pools.gate;
         if gate.is_suspended() {
             return;
         }
@@ -61,13 +40,9 @@ impl PoolInner {
         let waiters = &mut per_device[device].waiters;
         let for_lease = oldest.is_some_and(|age| {
             waiters.values().any(|waiter| !waiter.asked_for_collection && is_long(waiter, age))
-        }) && collections.take_turn();
+        }) && collections.is_due();
         if for_lease {
             waiters.values_mut().for_each(|waiter| waiter.asked_for_collection = true);
-        }
-        let reserver = waiters.values().find(|waiter| waiter.request.reserve > 0);
-        let reserver = reserver.filter(|waiter| is_long(waiter, Duration::MAX));
-        if for_lease || reserver.is_some_and(|waiter| budget.wants_collection(waiter.request.reserve)) {
             drop(table);
             gate.embedder().collect();
         }
@@ -141,6 +116,12 @@ impl PoolInner {
 impl LeaseSource for PoolInner {
     fn open_leases(&self, into: &mut Vec<Holding>) {
         into.extend(self.holdings(false));
+    }
+
+    fn release_scratch(&self) {
+        let table = self.table.lock();
+        let places = table.per_device.iter().flat_map(|contexts| contexts.places.iter().flatten());
+        places.for_each(|(context, _)| context.release_scratch());
     }
 
     fn gate_changed(&self) {

@@ -1,7 +1,8 @@
 //! Opening a runtime.
 
 use std::fmt;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use super::settings::Given;
@@ -10,8 +11,12 @@ use crate::backend::{self, Backend};
 use crate::checkpoint::SuspendLevel;
 use crate::error::Result;
 use crate::gate::Embedder;
+use crate::memory::Memory;
 
 type OnPressure = Box<dyn Fn(usize, u64) + Send + Sync>;
+
+/// How often the callback is asked again after others have taken what it freed.
+const MOST_RACES: u32 = 64;
 
 /// Settings for a [`Runtime`]. What is not set here comes from `CTXPOOL_*` variables.
 #[derive(Default)]
@@ -24,12 +29,23 @@ pub struct Builder {
 }
 
 /// The embedder of a Rust program, which has no garbage to collect.
-struct Program(Option<OnPressure>);
+struct Program {
+    on_pressure: Option<OnPressure>,
+    memory: OnceLock<Weak<Memory>>,
+}
 
 impl Embedder for Program {
-    fn relieve(&self, device: usize, bytes: u64, step: u32) -> Option<u32> {
-        self.0.as_ref().filter(|_| step == 0)?(device, bytes);
-        Some(1)
+    fn relieve(&self, device: usize, bytes: u64, step: u32, _: bool) -> Option<u32> {
+        let (on_pressure, memory) =
+            (self.on_pressure.as_ref().filter(|_| step < MOST_RACES)?, self.memory.get()?.upgrade()?);
+        let usage = || memory.devices[device].heap().usage();
+        let before = usage();
+        on_pressure(device, bytes);
+        Some(match usage() {
+            after if after.bytes() < before.bytes() => step,
+            after if after.frees != before.frees => step + 1,
+            _ => MOST_RACES,
+        })
     }
 }
 
@@ -73,14 +89,30 @@ impl Builder {
         self.set("memoryLimit", &bytes_per_device.to_string())
     }
 
+    /// The most bytes that each device takes from the driver, gaps and workspaces included. The default is no limit.
+    pub fn mapped_limit(self, bytes_per_device: u64) -> Self {
+        self.set("mappedLimit", &bytes_per_device.to_string())
+    }
+
+    /// The most host memory to pin, for evicted scopes and for everything else. The default is no limit.
+    pub fn host_memory_limit(self, bytes: u64) -> Self {
+        self.set("hostMemoryLimit", &bytes.to_string())
+    }
+
+    /// The folder for the evicted scopes that host memory has no room for. It is made if it is missing.
+    pub fn spill_to(self, folder: impl AsRef<Path>) -> Self {
+        self.set("spillTo", &folder.as_ref().to_string_lossy())
+    }
+
     /// Scales to zero: suspends after `idle` with no call and no open lease, and resumes for the next caller.
     pub fn suspend_when_idle(self, level: SuspendLevel, idle: Duration) -> Self {
         self.set("suspendLevel", &format!("{level:?}"))
             .set("suspendWhenIdle", &format!("{}ns", idle.as_nanos()))
     }
 
-    /// Called with the device and the bytes needed, as the last resort before an allocation fails. It runs
-    /// on the allocating thread with no lock held, and should close buffers.
+    /// Called with the device and the bytes needed, as the last resort before an allocation fails. It should close
+    /// buffers, and is called again for as long as it does. It runs with no lock held, on the allocating thread, or
+    /// for an acquire on one of the library's.
     pub fn on_memory_pressure(self, callback: impl Fn(usize, u64) + Send + Sync + 'static) -> Self {
         Builder { on_pressure: Some(Box::new(callback)), ..self }
     }
@@ -93,8 +125,10 @@ impl Builder {
 
     /// Opens the runtime. No device is opened until it is used.
     pub fn open(mut self) -> Result<Runtime> {
-        let program = Program(self.on_pressure.take());
-        self.open_in(Arc::new(program))
+        let program = Arc::new(Program { on_pressure: self.on_pressure.take(), memory: OnceLock::new() });
+        let runtime = self.open_in(program.clone())?;
+        program.memory.get_or_init(|| Arc::downgrade(&runtime.core().memory));
+        Ok(runtime)
     }
 
     pub(crate) fn open_in(mut self, embedder: Arc<dyn Embedder>) -> Result<Runtime> {

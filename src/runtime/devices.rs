@@ -56,15 +56,16 @@ impl Core {
 
     pub(super) fn tick_coordinator(&self) {
         let coordinator = self.coordinator.lock().clone();
-        coordinator.inspect(|coordinator| coordinator.scheduler().review());
+        coordinator.iter().for_each(|coordinator| coordinator.scheduler().review());
     }
 }
 
 impl<T> Task<T> {
     /// Promises that the task writes no named buffer outside `scope`, so that other scopes' checkpoints
-    /// neither wait for it nor hold it. A call that breaks the promise is refused.
+    /// neither wait for it nor hold it. A call that breaks the promise is refused. An evictable scope is on its
+    /// device while the task runs, and that device is the default.
     pub fn scope(mut self, scope: &Scope) -> Self {
-        self.terms.scope = Some(scope.prefix().clone()).filter(|prefix| !prefix.is_empty());
+        self.terms.scopes = Some(scope.set().clone());
         self
     }
 }

@@ -4,7 +4,9 @@ mod builder;
 mod checkpoints;
 mod devices;
 mod health;
+mod residency;
 mod scope;
+mod scopes;
 #[cfg(feature = "grpc")]
 pub(crate) mod services;
 mod settings;
@@ -22,6 +24,7 @@ pub use builder::Builder;
 pub(crate) use health::LIBRARIES;
 pub use health::{DeviceHealth, DeviceState, Health, LibraryVersion};
 pub use scope::Scope;
+pub use scopes::ScopeOptions;
 #[cfg(feature = "cli")]
 pub(crate) use settings::Given;
 pub(crate) use settings::{Settings, Source};
@@ -31,9 +34,10 @@ use crate::checkpoint::{Engine, SuspendLevel};
 use crate::compute::{Kernel, KernelSource, Kernels};
 use crate::error::Result;
 use crate::gate::{Embedder, Gate};
-use crate::memory::{Device, Memory};
+use crate::memory::{Device, Limits, Memory};
 use crate::pool::{Pool, PoolOptions, Pools};
-use scope::Scopes;
+use crate::residency::RegionPager;
+use scopes::Scopes;
 use upkeep::Upkeep;
 
 /// The devices, their memory and their pools. It is also the root [`Scope`]. Dropping it closes it.
@@ -59,6 +63,7 @@ pub(crate) struct Core {
     pub memory: Arc<Memory>,
     pub pools: Arc<Pools>,
     pub kernels: Arc<Kernels>,
+    pub pager: Arc<RegionPager>,
     pub engine: Arc<Engine>,
     /// Made on first use.
     coordinator: Mutex<Option<crate::Coordinator>>,
@@ -82,10 +87,13 @@ impl Runtime {
 
     fn start(settings: Settings, driver: Arc<dyn Driver>, embedder: Arc<dyn Embedder>) -> Result<Runtime> {
         let gate = Gate::new(driver.clone(), embedder);
-        let memory = Arc::new(Memory::new(driver, gate.clone(), settings.memory_limit));
+        let limits = Limits { wait: settings.acquire_timeout, ..settings.limits };
+        let memory = Arc::new(Memory::new(driver, gate.clone(), limits));
+        let pager = RegionPager::new(memory.clone(), settings.spill_to.as_deref())?;
         let pools = Pools::new(gate.clone(), memory.devices.clone());
         let kernels = Arc::new(Kernels::new(memory.devices.clone()));
-        let engine = Engine::new(memory.clone(), pools.clone(), kernels.clone(), settings.cut_timeout);
+        let engine =
+            Engine::new(memory.clone(), pools.clone(), kernels.clone(), pager.clone(), settings.cut_timeout);
         if let Some(idle) = settings.suspend_when_idle {
             engine.suspend_when_idle(settings.suspend_level.unwrap_or(SuspendLevel::Memory), idle)?;
         }
@@ -95,6 +103,7 @@ impl Runtime {
             memory,
             pools,
             kernels,
+            pager,
             engine,
             coordinator: Mutex::default(),
             #[cfg(feature = "grpc")]
@@ -173,6 +182,7 @@ impl Core {
         running.stop();
         self.pools.close();
         self.memory.close(self.engine.finish());
+        self.scopes.clear();
         // Last, so that a client hears how the checkpoint that it was waiting for ended.
         #[cfg(feature = "grpc")]
         self.services.stop();

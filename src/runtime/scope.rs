@@ -1,16 +1,15 @@
-//! Scopes: name prefixes that are checkpointed, restored and closed on their own.
+//! Scopes: name prefixes that are checkpointed, restored, evicted and closed on their own.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-use dashmap::DashMap;
-
-use super::Core;
+use super::scopes::OpenScope;
+use super::{Core, ScopeOptions};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
-use crate::memory::{Buffer, Init, Names};
+use crate::memory::{Buffer, Init, Names, ScopeSet};
 use crate::pool::AcquireOptions;
 
 /// The named buffers of one model, tenant or partition. `gpu.scope("a")?.buffer("w")` is `gpu.buffer("a/w")`.
@@ -19,18 +18,12 @@ use crate::pool::AcquireOptions;
 #[derive(Clone)]
 pub struct Scope {
     core: Arc<Core>,
-    /// Empty for the root. Otherwise it ends in `/`.
-    prefix: Arc<str>,
-    closed: Arc<AtomicBool>,
+    open: Arc<OpenScope>,
 }
-
-/// The closed flags of the scopes that are open, by prefix.
-#[derive(Default)]
-pub(super) struct Scopes(DashMap<Arc<str>, Arc<AtomicBool>>);
 
 impl Scope {
     pub(super) fn root(core: Arc<Core>) -> Scope {
-        Scope { core, prefix: "".into(), closed: Arc::default() }
+        Scope { core, open: Arc::default() }
     }
 
     pub(crate) fn core(&self) -> &Arc<Core> {
@@ -38,12 +31,27 @@ impl Scope {
     }
 
     pub(crate) fn prefix(&self) -> &Arc<str> {
-        &self.prefix
+        &self.open.prefix
+    }
+
+    /// What a lease that names it holds.
+    #[inline]
+    pub(crate) fn set(&self) -> &Arc<ScopeSet> {
+        &self.open.set
+    }
+
+    pub(crate) fn is_evictable(&self) -> bool {
+        self.open.options.evictable
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.open.closed.load(SeqCst)
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {
         self.core.gate.check_not_closed()?;
-        ensure!(!self.closed.load(SeqCst), InvalidState, "scope {:?} is closed", self.name());
+        ensure!(!self.is_closed(), InvalidState, "scope {:?} is closed", self.name());
         Ok(())
     }
 
@@ -51,28 +59,64 @@ impl Scope {
     pub(crate) fn full_name(&self, name: &str) -> Result<String> {
         self.check_open()?;
         Names::check(name)?;
-        let full = format!("{}{name}", self.prefix);
+        let full = format!("{}{name}", self.open.prefix);
         Names::check(&full).map(|()| full)
     }
 
     /// The full name, such as `a/b`. Empty for the root.
     pub fn name(&self) -> &str {
-        self.prefix.strip_suffix('/').unwrap_or_default()
+        self.open.prefix.strip_suffix('/').unwrap_or_default()
     }
 
-    /// The scope of this name inside this one. After it has been closed, the name starts a new, empty one.
+    /// The scope of this name inside this one: the one that is open, or else a new, plain one.
     pub fn scope(&self, name: &str) -> Result<Scope> {
-        let prefix: Arc<str> = format!("{}/", self.full_name(name)?).into();
-        let closed = self.core.scopes.0.entry(prefix.clone()).or_default().clone();
-        Ok(Scope { core: self.core.clone(), prefix, closed })
+        self.open_inner(name, None)
+    }
+
+    /// [`scope`](Self::scope) with options. It is an error if it is open with others, or is to be evictable and
+    /// has buffers already.
+    ///
+    /// ```
+    /// use ctxpool::{AcquireOptions, DType, Owner, Residency, Runtime, ScopeOptions};
+    ///
+    /// let gpu = Runtime::open()?;
+    /// let pool = gpu.limited_pool(8, 8)?;
+    /// let model = gpu.scope_with("model", &ScopeOptions::new().evictable(true))?;
+    /// model.allocate("weights", 0, DType::F32, &[64, 64])?;
+    /// model.evict()?.wait()?;
+    /// let ctx = pool.acquire_with(&Owner::this_thread(), &AcquireOptions::new().scope(&model))?;
+    /// assert_eq!(model.residency(), Residency::Device);
+    /// # Ok::<(), ctxpool::Error>(())
+    /// ```
+    pub fn scope_with(&self, name: &str, options: &ScopeOptions) -> Result<Scope> {
+        self.open_inner(name, Some(options))
+    }
+
+    fn open_inner(&self, name: &str, options: Option<&ScopeOptions>) -> Result<Scope> {
+        let open = self.core.open_scope(&self.open, format!("{}/", self.full_name(name)?).into(), options)?;
+        Ok(Scope { core: self.core.clone(), open })
+    }
+
+    /// The scopes inside this one that are open, at any depth, by their names in this scope.
+    pub fn scopes(&self) -> Result<BTreeMap<String, Scope>> {
+        self.check_open()?;
+        let inner =
+            self.core.scopes.under(self.prefix()).into_iter().filter(|open| open.prefix != *self.prefix());
+        let inner = inner.map(|open| Scope { core: self.core.clone(), open });
+        Ok(inner.map(|scope| (scope.name()[self.prefix().len()..].to_owned(), scope)).collect())
+    }
+
+    /// The bytes in this scope's buffers and those of the scopes inside it, wherever they are.
+    pub fn size_bytes(&self) -> Result<u64> {
+        self.check_open().map(|()| self.core.memory.shared.names.bytes_under(self.prefix()))
     }
 
     /// As [`Scope::scope`], but `None` unless it has been opened before or has buffers.
     #[cfg(feature = "grpc")]
     pub(crate) fn existing_scope(&self, name: &str) -> Result<Option<Scope>> {
         let prefix = format!("{}/", self.full_name(name)?);
-        let is_open = self.core.scopes.0.iter().any(|open| open.key().starts_with(&prefix));
-        let exists = is_open || !self.core.memory.shared.names.under(&prefix).is_empty();
+        let is_open = !self.core.scopes.under(&prefix).is_empty();
+        let exists = is_open || self.core.memory.shared.names.first_under(&prefix).is_some();
         exists.then(|| self.scope(name)).transpose()
     }
 
@@ -116,49 +160,38 @@ impl Scope {
 
     /// The buffer of this name, which must exist.
     pub fn buffer(&self, name: &str) -> Result<Buffer> {
-        let full = self.full_name(name)?;
-        self.core
-            .memory
-            .shared
-            .names
-            .get(&full)
-            .ok_or_else(|| err!(InvalidArgument, "there is no buffer named {full:?}"))
+        let found = self.full_name(name).map(|full| self.core.memory.shared.names.get(&full));
+        let found = match found {
+            Ok(Some(buffer)) if !self.is_closed() => Some(buffer),
+            _ if self.is_closed() => self.buffers()?.remove(name),
+            _ => found?,
+        };
+        found.ok_or_else(|| {
+            err!(InvalidArgument, "there is no buffer named {:?}", format!("{}{name}", self.prefix()))
+        })
     }
 
     /// This scope's buffers and those of the scopes inside it, by their names in this scope.
     pub fn buffers(&self) -> Result<BTreeMap<String, Buffer>> {
-        self.check_open()?;
-        let local = |buffer: &Buffer| buffer.name().unwrap_or_default()[self.prefix.len()..].to_owned();
-        Ok(self
-            .core
-            .memory
-            .shared
-            .names
-            .under(&self.prefix)
-            .into_iter()
-            .map(|buffer| (local(&buffer), buffer))
-            .collect())
+        // The names may be a new scope's by now, so whether this one is open is asked afterwards.
+        let named = self.core.memory.shared.names.under(self.prefix());
+        let buffers = match self.check_open() {
+            Ok(()) => named,
+            Err(closed) => self.core.buffers_left_to_leases(&self.open).ok_or(closed)?,
+        };
+        let local =
+            |buffer: Buffer| Some((buffer.name()?.strip_prefix(&**self.prefix())?.to_owned(), buffer));
+        Ok(buffers.into_iter().filter_map(local).collect())
     }
 
-    /// Closes this scope's buffers and the scopes inside it. For the root, closes the runtime.
+    /// Closes this scope's buffers and the scopes inside it, and frees the name. For the root, closes the runtime.
+    ///
+    /// An evictable scope's buffers stay until the leases that name it, or are waiting to, have ended.
     pub fn close(&self) -> Result<()> {
-        if self.prefix.is_empty() {
+        if self.prefix().is_empty() {
             return self.core.close();
         }
-        if self.closed.load(SeqCst) {
-            return Ok(());
-        }
-        // While the scope is still open, since a final checkpoint's callbacks may use it.
-        self.core.engine.before_removal(&self.prefix);
-        if !self.closed.swap(true, SeqCst) {
-            self.core.engine.close_scope(&self.prefix);
-            self.core.scopes.0.retain(|prefix, closed| {
-                let inside = prefix.starts_with(&*self.prefix);
-                closed.fetch_or(inside, SeqCst);
-                !inside
-            });
-            self.core.engine.empty_scope(&self.prefix);
-        }
+        self.core.close_scope(&self.open);
         Ok(())
     }
 }
@@ -166,8 +199,18 @@ impl Scope {
 impl AcquireOptions {
     /// Promises that the lease writes no named buffer outside `scope`, so that other scopes' checkpoints
     /// neither wait for it nor hold it. A call that breaks the promise is refused.
+    ///
+    /// An evictable scope is on its device for as long as the lease lasts, and that device is the default.
     pub fn scope(self, scope: &Scope) -> Self {
-        AcquireOptions { scope: Some(scope.prefix.clone()).filter(|prefix| !prefix.is_empty()), ..self }
+        AcquireOptions { scopes: Some(scope.set().clone()), ..self }
+    }
+
+    /// [`scope`](Self::scope) for several. The lease gets all of them or none.
+    pub fn scopes(self, scopes: &[&Scope]) -> Self {
+        AcquireOptions {
+            scopes: Some(Arc::new(ScopeSet::union(scopes.iter().map(|scope| &**scope.set())))),
+            ..self
+        }
     }
 }
 

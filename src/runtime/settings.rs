@@ -1,16 +1,19 @@
 //! The table of settings. Each arrives as text from one of three sources, and is sealed when the runtime opens.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::values::{self, Parsed};
 use crate::backend::Selection;
 use crate::checkpoint::SuspendLevel;
 use crate::error::{Result, ensure, err};
+use crate::memory::Limits;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
     pub selection: Selection,
-    pub memory_limit: Option<u64>,
+    pub limits: Limits,
+    pub spill_to: Option<PathBuf>,
     pub acquire_timeout: Option<Duration>,
     pub idle_timeout: Option<Duration>,
     pub cut_timeout: Option<Duration>,
@@ -31,7 +34,10 @@ const TABLE: &[(&str, Apply)] = &[
     ("hostDevices", |s, text| values::number(text).map(|v| s.selection.host_devices = Some(v))),
     ("hostPeers", |s, text| super::devices::topology(text).map(|v| s.selection.host_peers = Some(v))),
     ("partitions", |s, text| values::list(text, values::number).map(|v| s.selection.partitions = v)),
-    ("memoryLimit", |s, text| values::positive_bytes(text).map(|v| s.memory_limit = Some(v))),
+    ("memoryLimit", |s, text| values::positive_bytes(text).map(|v| s.limits.buffers = Some(v))),
+    ("mappedLimit", |s, text| values::mapped_bytes(text).map(|v| s.limits.mapped = Some(v))),
+    ("hostMemoryLimit", |s, text| values::bytes(text).map(|v| s.limits.host = Some(v))),
+    ("spillTo", |s, text| values::folder(text).map(|v| s.spill_to = Some(v))),
     ("acquireTimeout", |s, text| values::duration(text).map(|v| s.acquire_timeout = Some(v))),
     ("idleTimeout", |s, text| values::duration(text).map(|v| s.idle_timeout = Some(v))),
     ("cutTimeout", |s, text| values::duration(text).map(|v| s.cut_timeout = Some(v))),
@@ -51,6 +57,9 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("hostPeers", "all"),
     ("partitions", "none"),
     ("memoryLimit", "none"),
+    ("mappedLimit", "none"),
+    ("hostMemoryLimit", "none"),
+    ("spillTo", "none"),
     ("suspendWhenIdle", "off"),
     ("controlAddress", "none"),
 ];
@@ -160,7 +169,7 @@ mod tests {
             (Source::Builder, "memoryLimit", "9k"),
             (Source::Builder, "memoryLimit", "1k"),
         ];
-        let limits = [1, 2, 4].map(|count| resolve(&all[..count]).unwrap().memory_limit);
+        let limits = [1, 2, 4].map(|count| resolve(&all[..count]).unwrap().limits.buffers);
         assert_eq!(limits, [Some(3072), Some(2048), Some(1024)]);
     }
 

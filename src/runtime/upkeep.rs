@@ -56,6 +56,7 @@ impl Core {
     fn tick(&self) {
         self.pools.tick();
         self.tick_coordinator();
+        self.pager.tick();
         self.memory.sweep();
     }
 }

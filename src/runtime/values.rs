@@ -1,9 +1,10 @@
 //! Reading values as people type them. Where a value could mean two things, it is refused.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, GRANULE};
 use crate::checkpoint::SuspendLevel;
 
 /// The error completes "must be ...".
@@ -83,6 +84,20 @@ pub(crate) fn bytes(text: &str) -> Parsed<u64> {
 
 pub(crate) fn positive_bytes(text: &str) -> Parsed<u64> {
     Some(bytes(text)?).filter(|&bytes| bytes > 0).ok_or("more than 0; leave it unset for no limit")
+}
+
+pub(crate) fn mapped_bytes(text: &str) -> Parsed<u64> {
+    Some(bytes(text)?)
+        .filter(|&bytes| bytes >= GRANULE)
+        .ok_or("at least 2m, the least that a driver maps; leave it unset for no limit")
+}
+
+/// A shell has not seen a setting, so what only a shell or a browser would understand is refused.
+pub(crate) fn folder(text: &str) -> Parsed<PathBuf> {
+    let is_plain = !text.is_empty()
+        && !text.starts_with(['~', '$'])
+        && !text.split('/').next().is_some_and(|it| it.ends_with(':'));
+    is_plain.then(|| text.into()).ok_or("the path of a local folder, written out: no URL, ~ or variable")
 }
 
 pub(crate) fn duration(text: &str) -> Parsed<Duration> {

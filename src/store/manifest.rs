@@ -110,6 +110,9 @@ pub(crate) struct BufferRecord {
     /// Worked out when the manifest is read.
     #[serde(skip)]
     pub bytes: u64,
+    /// While it is being saved: buffers of different groups never share a shard.
+    #[serde(skip)]
+    pub group: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -57,6 +57,12 @@ impl Completion {
         }
     }
 
+    /// One that ends when the returned function is called, which must not be under a lock.
+    pub(crate) fn pending() -> (Completion, impl FnOnce(Result<()>) + Send + use<>) {
+        let outcome = Arc::<Outcome>::default();
+        (Completion(outcome.clone()), move |result| outcome.set(result))
+    }
+
     /// Has `then` called with the result, here or on the polling thread. It must not block.
     pub(crate) fn then(self, then: impl FnOnce(Result<()>) + Send + 'static) {
         let mut state = self.0.state.lock();

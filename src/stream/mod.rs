@@ -9,6 +9,7 @@ use std::sync::atomic::{
     AtomicU64,
     Ordering::{AcqRel, Acquire, Release},
 };
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -162,6 +163,11 @@ impl Stream {
         })
     }
 
+    fn is_busy(&self) -> bool {
+        let fence = self.fence.lock();
+        !fence.destroyed && self.driver().is_idle(self.raw).is_ok_and(|idle| !idle)
+    }
+
     /// Destroys a stream whose work has finished and to which nobody will add any.
     fn destroy(&self, driver_usable: bool) {
         let mut fence = self.fence.lock();
@@ -210,7 +216,14 @@ impl Mark {
             stream.finished.fetch_max(if done { covers } else { 0 }, AcqRel);
             return Ok((!done).then_some(event));
         }
-        let (full, finished) = (fence.points.len() == MOST_POINTS, stream.finished.load(Acquire));
+        let full = fence.points.len() == MOST_POINTS;
+        // Or finished work, whose event is about to go, would come to wait for whatever follows it.
+        if let Some(&(covers, event)) = fence.points.front().filter(|_| full)
+            && stream.driver().is_done(event)?
+        {
+            stream.finished.fetch_max(covers, AcqRel);
+        }
+        let finished = stream.finished.load(Acquire);
         let event = match fence.points.front().filter(|&&(covers, _)| full || covers <= finished) {
             Some(_) => fence.points.pop_front().expect("it has a front").1,
             None => stream.events.take(false)?,
@@ -248,7 +261,7 @@ impl Event {
     }
 
     /// The device's time from `start` to this. Both are timed, and have finished.
-    pub fn since(&self, start: &Event) -> Result<std::time::Duration> {
+    pub fn since(&self, start: &Event) -> Result<Duration> {
         self.mark.stream.driver().elapsed(start.raw, self.raw)
     }
 
@@ -261,6 +274,14 @@ impl Drop for Event {
     fn drop(&mut self) {
         self.mark.stream.events.free[usize::from(self.timed)].lock().push(self.raw);
     }
+}
+
+/// The pause between two polls of work that has been `waited` for. Short work is waited for without sleeping,
+/// since the shortest sleep is several times as long.
+pub(crate) fn nap(waited: Duration) {
+    const SPIN: Duration = Duration::from_micros(100);
+    const LONGEST: Duration = Duration::from_micros(500);
+    if waited < SPIN { std::hint::spin_loop() } else { std::thread::sleep(LONGEST.min(waited / 16)) }
 }
 
 /// Whether a poll says that the work will not touch memory again.
@@ -319,5 +340,19 @@ impl Marks {
 
     pub fn synchronize(&self) -> Result<()> {
         self.iter().try_for_each(Mark::synchronize)
+    }
+
+    /// Returns false at the deadline. The driver has no timed wait, so this polls.
+    pub fn synchronize_until(&self, deadline: Instant) -> Result<bool> {
+        let began = Instant::now();
+        for mark in self.iter() {
+            while !mark.poll()? {
+                if Instant::now() >= deadline {
+                    return Ok(false);
+                }
+                nap(began.elapsed());
+            }
+        }
+        Ok(true)
     }
 }

@@ -9,6 +9,9 @@ use super::{EventPool, Marks, Stream};
 use crate::backend::{Driver, StreamPriority};
 use crate::error::Result;
 
+/// The most copy streams that are kept between operations.
+const MOST_IDLE: usize = 32;
+
 /// Whatever makes a stream needs the device to be open.
 pub(crate) struct Streams {
     events: Arc<EventPool>,
@@ -19,6 +22,8 @@ pub(crate) struct Streams {
 struct State {
     /// By lane.
     service: HashMap<usize, Arc<Stream>>,
+    /// Copy streams that no operation has borrowed.
+    idle: Vec<Arc<Stream>>,
     live: Vec<Arc<Stream>>,
     /// Given up, and waiting for their work to finish.
     retired: Vec<(Arc<Stream>, Marks)>,
@@ -50,6 +55,21 @@ impl Streams {
         Ok(stream)
     }
 
+    /// A stream for one operation's copies, until [`Streams::give_back`].
+    pub fn borrow(&self) -> Result<Arc<Stream>> {
+        let idle = self.state.lock().idle.pop();
+        idle.map_or_else(|| self.create(StreamPriority::High), Ok)
+    }
+
+    pub fn give_back(&self, stream: Arc<Stream>) {
+        let mut state = self.state.lock();
+        if state.idle.len() < MOST_IDLE {
+            return state.idle.push(stream);
+        }
+        drop(state);
+        self.retire(stream);
+    }
+
     /// Gives up a stream. Makes no driver call: a later sweep destroys it.
     pub fn retire(&self, stream: Arc<Stream>) {
         let mut last = Marks::default();
@@ -76,6 +96,12 @@ impl Streams {
         let mut marks = Marks::default();
         self.state.lock().live.iter().for_each(|stream| marks.add(&stream.mark()));
         marks
+    }
+
+    /// Whether any has work that has not finished.
+    pub fn is_busy(&self) -> bool {
+        let live = self.state.lock().live.clone();
+        live.iter().any(|stream| stream.is_busy())
     }
 
     pub fn destroy(&self, driver_usable: bool) {

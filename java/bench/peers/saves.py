@@ -70,6 +70,18 @@ def stall(folder: Path, sizes: list[int]) -> list[float]:
     return [statistics.median(stalls[1:]), stalls[0]]
 
 
+def from_pinned(_: Path, sizes: list[int]) -> list[float]:
+    """The median seconds to move tensors from pinned memory, with the caching allocator warm."""
+    tensors = [tensor.cpu() for tensor in random_tensors(sizes).values()]
+    if DEVICE == "cuda":
+        tensors = [tensor.pin_memory() for tensor in tensors]
+
+    def move() -> None:
+        _ = [tensor.to(DEVICE, non_blocking=True, copy=True) for tensor in tensors]
+
+    return [statistics.median([timed(move)[0] for _ in range(12)][2:])]
+
+
 def main() -> None:
     if DEVICE == "cuda" and not torch.cuda.is_available():
         print("skip PyTorch sees no GPU", flush=True)
@@ -77,7 +89,7 @@ def main() -> None:
     random_tensors([1 << 20])
     synchronize()
     print("ok", flush=True)
-    baselines = {"safetensors": safetensors, "async_save": stall}
+    baselines = {"safetensors": safetensors, "async_save": stall, "from_pinned": from_pinned}
     for line in sys.stdin:
         try:
             name, folder, listing = line.rstrip("\n").split("\t")

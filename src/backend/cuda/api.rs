@@ -63,6 +63,7 @@ functions! {
         fn cuMemAddressReserve(address: *mut u64, bytes: usize, alignment: usize, hint: u64, flags: u64);
         fn cuMemAddressFree(address: u64, bytes: usize);
         fn cuMemCreate(memory: *mut u64, bytes: usize, properties: *const sys::CUmemAllocationProp, flags: u64);
+        fn cuMemRetainAllocationHandle(memory: *mut u64, address: *mut c_void);
         fn cuMemRelease(memory: u64);
         fn cuMemMap(address: u64, bytes: usize, offset: usize, memory: u64, flags: u64);
         fn cuMemUnmap(address: u64, bytes: usize);

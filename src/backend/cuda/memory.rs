@@ -17,13 +17,34 @@ pub(super) fn map(cu: &Bound, card: CUdevice, range: Span) -> Result<()> {
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location(card);
-    let (mut memory, bytes) = (0, range.bytes as usize);
+    let mut memory = 0;
+    // SAFETY: this only writes the handle.
+    cu.check_allocation(
+        unsafe { cu.cuMemCreate(&mut memory, range.bytes as usize, &properties, 0) },
+        range.bytes,
+    )
+    .map_err(|error| error.during(format_args!("mapping {}", Bytes(range.bytes))))?;
+    attach(cu, card, memory, range)
+}
+
+/// Freeing memory and making it again would take several times as long.
+pub(super) fn remap(cu: &Bound, card: CUdevice, from: Span, to: u64) -> Result<()> {
+    let mut memory = 0;
+    // SAFETY: by the driver's contract `from` is a whole mapping that is out of use.
+    unsafe {
+        cu.check(cu.cuMemRetainAllocationHandle(&mut memory, from.address as _))?;
+        cu.check(cu.cuMemUnmap(from.address, from.bytes as usize))
+            .inspect_err(|_| _ = cu.cuMemRelease(memory))?;
+    }
+    attach(cu, card, memory, Span { address: to, ..from })
+}
+
+/// Maps `memory`, and gives up the handle either way: from here the mapping alone keeps it.
+fn attach(cu: &Bound, card: CUdevice, memory: u64, range: Span) -> Result<()> {
+    let bytes = range.bytes as usize;
     // SAFETY: by the driver's contract the range is reserved and has nothing mapped.
     unsafe {
-        cu.check_allocation(cu.cuMemCreate(&mut memory, bytes, &properties, 0), range.bytes)
-            .map_err(|error| error.during(format_args!("mapping {}", Bytes(range.bytes))))?;
         let mapped = cu.cuMemMap(range.address, bytes, 0, memory, 0);
-        // From here the mapping alone keeps the memory.
         let _ = cu.cuMemRelease(memory);
         cu.check_allocation(mapped, range.bytes)?;
         set_access(cu, card, range, true).inspect_err(|_| _ = cu.cuMemUnmap(range.address, bytes))

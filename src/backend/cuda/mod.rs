@@ -234,6 +234,10 @@ impl Driver for Cuda {
         cu.check(unsafe { cu.cuMemUnmap(range.address, range.bytes as usize) })
     }
 
+    fn remap(&self, device: usize, from: Span, to: u64) -> Result<()> {
+        memory::remap(&self.bind(device)?, self.card(device).handle, from, to)
+    }
+
     fn pin(&self, device: usize, range: Span) -> Result<()> {
         let cu = self.bind(device)?;
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
@@ -300,6 +304,12 @@ impl Driver for Cuda {
         let cu = self.bind(stream.device)?;
         // SAFETY: the stream is alive.
         cu.check(unsafe { cu.cuStreamSynchronize(stream.cu()) })
+    }
+
+    fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        let cu = self.bind(stream.device)?;
+        // SAFETY: the stream is alive.
+        cu.finished(unsafe { cu.cuStreamQuery(stream.cu()) })
     }
 
     fn create_event(&self, device: usize, timed: bool) -> Result<RawEvent> {

@@ -251,6 +251,10 @@ impl Driver for Host {
         self.poison.check(stream.device)
     }
 
+    fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        Ok(self.stream(stream)?.mark().is_reached())
+    }
+
     fn create_event(&self, device: usize, timed: bool) -> Result<RawEvent> {
         self.usable(device)?;
         let handle = self.next_handle.fetch_add(1, Ordering::Relaxed);

@@ -46,6 +46,7 @@ fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<
     }
     let buffers = shards.iter().flat_map(|shard| &shard.record.parts).map(|part| BufferRecord {
         name: part.buffer.clone(),
+        group: 0,
         dtype: DType::U8,
         shape: vec![part.bytes],
         device: 0,

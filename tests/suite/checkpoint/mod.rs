@@ -8,6 +8,7 @@ mod processes;
 mod restoring;
 mod saving;
 mod schedule;
+mod scopes;
 mod suspend;
 
 use std::ops::Deref;

@@ -101,7 +101,7 @@ fn a_mismatch_or_a_shortage_changes_nothing() {
         assert_eq!(other.buffers().unwrap().len(), 2);
     }
     let small = Rig::with(Runtime::builder().backend(Backend::Host).memory_limit(100_000));
-    assert_fails(small.restore(&directory), ErrorKind::OutOfMemory, "1 MiB");
+    assert_fails(small.restore(&directory), ErrorKind::OutOfMemory, "no room for 1.0 MiB");
     assert_eq!((small.buffers().unwrap().len(), small.device(0).unwrap().used_bytes()), (0, 0));
 }
 

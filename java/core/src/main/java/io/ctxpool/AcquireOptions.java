@@ -1,6 +1,7 @@
 package io.ctxpool;
 
 import java.time.Duration;
+import java.util.List;
 import java.util.Objects;
 import org.jspecify.annotations.Nullable;
 
@@ -11,7 +12,7 @@ public final class AcquireOptions {
   final @Nullable Object owner;
   final boolean freshOwner;
   final long reserveBytes;
-  final @Nullable Scope scope;
+  final List<Scope> scopes;
 
   private AcquireOptions(Builder builder) {
     device = builder.device;
@@ -19,7 +20,7 @@ public final class AcquireOptions {
     owner = builder.owner;
     freshOwner = builder.freshOwner;
     reserveBytes = builder.reserveBytes;
-    scope = builder.scope;
+    scopes = builder.scopes;
   }
 
   /** Starts from the pool's defaults, with the thread as the owner. */
@@ -27,9 +28,12 @@ public final class AcquireOptions {
     return new Builder();
   }
 
-  /** Whether this is the thread's ordinary lease, on whichever device and with whatever timeout. */
+  /**
+   * Whether this is the thread's ordinary lease, on whichever device, with whatever timeout and one
+   * scope at most.
+   */
   boolean isPlain() {
-    return owner == null && !freshOwner && reserveBytes == 0 && scope == null;
+    return owner == null && !freshOwner && reserveBytes == 0 && scopes.size() <= 1;
   }
 
   /** Builds {@link AcquireOptions}. */
@@ -39,7 +43,7 @@ public final class AcquireOptions {
     private @Nullable Object owner;
     private boolean freshOwner;
     private long reserveBytes;
-    private @Nullable Scope scope;
+    private List<Scope> scopes = List.of();
 
     private Builder() {}
 
@@ -74,8 +78,9 @@ public final class AcquireOptions {
     }
 
     /**
-     * Also waits until this many bytes of device memory fit beside other leases' reservations. More
-     * than could ever fit fails at once with {@link OutOfDeviceMemoryException}.
+     * Also waits until this many bytes of device memory fit beside other leases' reservations,
+     * evicting scopes if need be. More than could ever fit fails at once with {@link
+     * OutOfDeviceMemoryException}.
      */
     public Builder reserveBytes(long bytes) {
       this.reserveBytes = bytes;
@@ -85,9 +90,17 @@ public final class AcquireOptions {
     /**
      * Promises that the lease writes no named buffer outside {@code scope}, so that other scopes'
      * checkpoints neither wait for it nor hold it. A call that breaks the promise is refused.
+     *
+     * <p>An evictable scope is on its device for as long as the lease is open, and that device is
+     * the default.
      */
     public Builder scope(Scope scope) {
-      this.scope = Objects.requireNonNull(scope, "scope");
+      return scopes(Objects.requireNonNull(scope, "scope"));
+    }
+
+    /** As {@link #scope}, for several. The lease gets all of them or none. */
+    public Builder scopes(Scope... scopes) {
+      this.scopes = List.of(scopes);
       return this;
     }
 

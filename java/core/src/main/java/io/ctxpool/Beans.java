@@ -2,10 +2,12 @@ package io.ctxpool;
 
 import java.lang.management.ManagementFactory;
 import java.util.LinkedHashMap;
+import java.util.Locale;
 import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.LongSupplier;
 import java.util.function.Supplier;
+import java.util.stream.Collectors;
 import javax.management.Attribute;
 import javax.management.AttributeList;
 import javax.management.AttributeNotFoundException;
@@ -38,6 +40,7 @@ final class Beans {
       free++;
     }
     number = free;
+    addResidency(runtime);
     for (Device device : runtime.devices()) {
       Bean memory =
           new Bean("The memory of " + device, null)
@@ -45,9 +48,33 @@ final class Beans {
               .with("NamedBytes", () -> device.memoryStats().namedBytes())
               .with("Buffers", () -> device.memoryStats().buffers())
               .with("MappedBytes", () -> device.memoryStats().mappedBytes())
-              .with("LimitBytes", () -> device.memoryStats().limitBytes());
+              .with("LimitBytes", () -> device.memoryStats().limitBytes())
+              .with("RoomBytes", () -> device.memoryStats().roomBytes());
       register(device, "Memory,runtime=" + number + ",device=" + device.index(), memory);
     }
+  }
+
+  private void addResidency(GpuRuntime runtime) {
+    Bean bean =
+        new Bean("The evictable scopes", () -> describeScopes(runtime))
+            .with("Hits", () -> runtime.residencyStats().hits())
+            .with("Misses", () -> runtime.residencyStats().misses())
+            .with("WaitMillis", () -> runtime.residencyStats().waitTime().toMillis())
+            .with("Wakes", () -> runtime.residencyStats().wakes())
+            .with("Evictions", () -> runtime.residencyStats().evictions())
+            .with("CopiedBytes", () -> runtime.residencyStats().copiedBytes());
+    for (Residency place : Residency.values()) {
+      String name = place.name().charAt(0) + place.name().substring(1).toLowerCase(Locale.ROOT);
+      bean.with(name + "Scopes", () -> runtime.residencyStats().scopes(place))
+          .with(name + "Bytes", () -> runtime.residencyStats().bytes(place));
+    }
+    register(bean, "Residency,runtime=" + number, bean);
+  }
+
+  private static String describeScopes(GpuRuntime runtime) {
+    return runtime.scopes().values().stream()
+        .map(scope -> scope + ": " + scope.residencyStats() + "\n")
+        .collect(Collectors.joining());
   }
 
   void add(ContextPool pool) {
@@ -167,7 +194,7 @@ final class Beans {
       MBeanOperationInfo[] operations = {
         new MBeanOperationInfo(
             "dump",
-            "Lists holders and waiters",
+            "Lists the holders and waiters, or the scopes",
             null,
             String.class.getName(),
             MBeanOperationInfo.INFO)

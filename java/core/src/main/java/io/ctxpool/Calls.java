@@ -4,7 +4,7 @@ import java.lang.ref.Reference;
 
 /**
  * Makes native calls that pass the gate, and does their waiting in Java: for a cut or a suspension
- * to end, and for memory to be freed.
+ * to end, for a scope to wake, and for memory to be freed.
  *
  * <p>A call is repeated after each wait. Whatever its lambda captures stays reachable until it
  * returns, so a buffer or lease cannot be reclaimed under it.
@@ -18,9 +18,11 @@ final class Calls {
     long run(long caller);
   }
 
+  private final long runtime;
   private final MemoryPressure pressure;
 
-  Calls(MemoryPressure pressure) {
+  Calls(long runtime, MemoryPressure pressure) {
+    this.runtime = runtime;
     this.pressure = pressure;
   }
 
@@ -40,24 +42,32 @@ final class Calls {
 
   long get(LongCall call) {
     int step = 0;
-    while (true) {
-      long gate = Events.gateChanges();
-      long progress = MemoryPressure.progress();
-      try {
-        return call.run(caller());
-      } catch (Errors.Blocked blocked) {
-        Events.awaitGateChange(gate);
-      } catch (OutOfDeviceMemoryException shortage) {
-        step =
-            shortage.device < 0
-                ? MemoryPressure.GIVE_UP
-                : pressure.step(shortage.device, shortage.bytes, step, progress);
-        if (step == MemoryPressure.GIVE_UP) {
-          throw shortage;
+    boolean waited = false;
+    try {
+      while (true) {
+        long gate = Events.gateChanges();
+        long progress = MemoryPressure.progress();
+        try {
+          return call.run(caller());
+        } catch (Errors.Blocked blocked) {
+          waited = true;
+          Events.awaitGateChange(gate);
+        } catch (OutOfDeviceMemoryException shortage) {
+          step =
+              shortage.device < 0
+                  ? MemoryPressure.GIVE_UP
+                  : pressure.step(
+                      shortage.device, shortage.bytes, step, progress, /* willWait= */ false);
+          if (step == MemoryPressure.GIVE_UP) {
+            throw shortage;
+          }
         }
-      } finally {
-        Reference.reachabilityFence(call);
       }
+    } finally {
+      if (waited) {
+        NativeRuntime.stopWaiting(caller(), runtime);
+      }
+      Reference.reachabilityFence(call);
     }
   }
 }

@@ -1,6 +1,7 @@
 package io.ctxpool;
 
 import io.ctxpool.Owners.Owner;
+import java.lang.ref.Reference;
 import java.time.Duration;
 import java.util.Optional;
 import java.util.Set;
@@ -36,7 +37,7 @@ public final class ContextPool implements AutoCloseable {
   private final Bindings bindings;
 
   /** The device that a thread gets when it names none, once that is settled. */
-  private final ThreadLocal<Integer> home = new ThreadLocal<>();
+  private final ThreadLocal<Integer> threadsHome = new ThreadLocal<>();
 
   private volatile boolean closed;
 
@@ -68,6 +69,24 @@ public final class ContextPool implements AutoCloseable {
   /** A lease on a device, waiting up to {@code timeout}. */
   public Lease acquire(int device, Duration timeout) {
     return acquire(AcquireOptions.builder().device(device).timeout(timeout).build());
+  }
+
+  /**
+   * A lease that {@linkplain AcquireOptions.Builder#scope names} a scope, on the device that has
+   * its buffers. An evictable scope is woken if need be, and stays there until the lease closes.
+   *
+   * @throws OutOfDeviceMemoryException if it cannot fit, whatever else leaves
+   */
+  public Lease acquire(Scope scope) {
+    int home = devices == 1 ? 0 : scope.home(/* evictableOnly= */ false);
+    int device = home < 0 ? threadsDevice() : home;
+    Lease lease = quick(device, scope);
+    return lease != null
+        ? lease
+        : await(
+            Owner.of(Thread.currentThread()),
+            device,
+            AcquireOptions.builder().scope(scope).build());
   }
 
   /** A lease with an owner, device, timeout, reservation or scope of its own. */
@@ -159,7 +178,7 @@ public final class ContextPool implements AutoCloseable {
 
   /** Makes {@code device} the one that this thread gets when it names none. */
   public void pin(int device) {
-    home.set(runtime.device(device).index());
+    threadsHome.set(runtime.device(device).index());
     bindings.prefer(null);
   }
 
@@ -213,9 +232,23 @@ public final class ContextPool implements AutoCloseable {
   }
 
   private @Nullable Lease quick(AcquireOptions options) {
-    return options.isPlain()
-        ? quick(options.device != null ? options.device : threadsDevice())
-        : null;
+    if (!options.isPlain()) {
+      return null;
+    }
+    Integer chosen = chosenDevice(options);
+    int device = chosen != null ? chosen : threadsDevice();
+    return options.scopes.isEmpty() ? quick(device) : quick(device, options.scopes.get(0));
+  }
+
+  private @Nullable Lease quick(int device, Scope scope) {
+    checkOwn(scope);
+    Owner owner = Owner.of(Thread.currentThread());
+    try {
+      long token = NativePool.quickIn(handle, owner.id(), device, scope.scopeHandle);
+      return token == 0 ? null : new Lease(this, token, owner);
+    } finally {
+      Reference.reachabilityFence(scope);
+    }
   }
 
   private @Nullable Lease quick(int device) {
@@ -237,23 +270,45 @@ public final class ContextPool implements AutoCloseable {
   }
 
   private int deviceFor(Owner owner, AcquireOptions options) {
-    if (options.device != null) {
-      return options.device;
+    Integer chosen = chosenDevice(options);
+    if (chosen != null) {
+      return chosen;
     }
     return owner.id() == Calls.caller()
         ? threadsDevice()
         : NativePool.chooseDevice(handle, owner.id());
   }
 
+  /** The device that was asked for, or else that of an evictable scope that was named. */
+  private @Nullable Integer chosenDevice(AcquireOptions options) {
+    if (options.device != null || devices == 1) {
+      return options.device;
+    }
+    for (Scope scope : options.scopes) {
+      checkOwn(scope);
+      int home = scope.home(/* evictableOnly= */ true);
+      if (home >= 0) {
+        return home;
+      }
+    }
+    return null;
+  }
+
+  void checkOwn(Scope scope) {
+    if (!scope.runtime().equals(runtime)) {
+      throw new IllegalArgumentException(scope + " belongs to another runtime");
+    }
+  }
+
   private int threadsDevice() {
     if (devices == 1) {
       return 0;
     }
-    Integer device = home.get();
+    Integer device = threadsHome.get();
     if (device == null) {
       device = NativePool.chooseDevice(handle, Calls.caller());
       if (!options.affinity.equals(Affinity.leastLoaded())) {
-        home.set(device);
+        threadsHome.set(device);
       }
     }
     return device;

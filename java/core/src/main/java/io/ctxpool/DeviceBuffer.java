@@ -103,7 +103,8 @@ public final class DeviceBuffer implements AutoCloseable {
 
   /**
    * The device pointer, for other CUDA libraries. Use it only inside a lease or an interop block,
-   * and keep this buffer reachable meanwhile.
+   * and keep this buffer reachable meanwhile. If its scope is evictable, the lease must name that
+   * scope, or the block declare this buffer.
    */
   public long address() {
     return device.runtime.calls.get(caller -> NativeBuffer.address(caller, handle));

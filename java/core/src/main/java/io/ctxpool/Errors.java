@@ -5,6 +5,7 @@ import java.util.Objects;
 import java.util.concurrent.CancellationException;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CompletionException;
+import java.util.concurrent.ExecutionException;
 
 /** The one table from the native library's errors to exceptions, and checks of common arguments. */
 final class Errors {
@@ -56,6 +57,23 @@ final class Errors {
       future.join();
     } catch (CompletionException e) {
       throw e.getCause() instanceof RuntimeException cause ? cause : e;
+    }
+  }
+
+  /**
+   * Waits for a future that the native library completes, and throws its failure as the caller's
+   * own.
+   */
+  static void await(CompletableFuture<?> future, String waitingFor) {
+    try {
+      future.get();
+    } catch (InterruptedException e) {
+      throw interrupted(waitingFor);
+    } catch (ExecutionException e) {
+      RuntimeException failure =
+          e.getCause() instanceof RuntimeException cause ? cause : new CompletionException(e);
+      failure.setStackTrace(new Throwable().getStackTrace());
+      throw failure;
     }
   }
 

@@ -53,6 +53,11 @@ final class Events {
               CheckpointEvent.report(text);
             }
           }
+          case 7 -> {
+            if (text != null && FlightRecorder.isInitialized()) {
+              ResidencyEvent.report(text);
+            }
+          }
           default -> LOG.log(level(fields[1]), text);
         }
       } catch (RuntimeException | Error e) {
@@ -95,7 +100,8 @@ final class Events {
         left = gateChanged.awaitNanos(left);
       }
     } catch (InterruptedException e) {
-      throw Errors.interrupted("a checkpoint, restore or suspension to end");
+      throw Errors.interrupted(
+          "a checkpoint, restore or suspension to end, or for room on the device");
     } finally {
       gateLock.unlock();
     }

@@ -59,7 +59,8 @@ public final class GpuRuntime extends Scope {
     this.handle = handle;
     this.hooks = hooks;
     this.finals = new FinalCheckpoints(handle);
-    this.calls = new Calls(hooks.pressure);
+    this.calls = new Calls(handle, hooks.pressure);
+    hooks.pressure.runtime = handle;
     this.backend = facts[0] != 0 ? Backend.CUDA : Backend.HOST;
     this.leaks = new Leaks(facts[1] != 0);
     this.beans = new Beans(facts[2] != 0);
@@ -377,6 +378,32 @@ public final class GpuRuntime extends Scope {
     /** The most bytes that each device's buffers may take. The default is no limit. */
     public Builder memoryLimit(long bytesPerDevice) {
       return set("memoryLimit", Long.toString(bytesPerDevice));
+    }
+
+    /**
+     * The most bytes that each device takes from the driver, gaps and workspaces included. The
+     * default is no limit.
+     */
+    public Builder mappedLimit(long bytesPerDevice) {
+      return set("mappedLimit", Long.toString(bytesPerDevice));
+    }
+
+    /**
+     * The most host memory to pin, for evicted scopes and for everything else. The default is no
+     * limit.
+     */
+    public Builder hostMemoryLimit(long bytes) {
+      return set("hostMemoryLimit", Long.toString(bytes));
+    }
+
+    /**
+     * The folder for the evicted scopes that host memory has no room for. It is made if it is
+     * missing.
+     */
+    public Builder spillTo(Path folder) {
+      String absolute = NativeCheckpoints.path(folder);
+      // A relative path stays as it was typed, so that one which starts with ~ is refused.
+      return set("spillTo", folder.isAbsolute() ? absolute : folder.toString());
     }
 
     /** Whether a leak's report shows the stack of its acquire or allocation, which slows both. */

@@ -17,8 +17,8 @@ final class Hooks {
   }
 
   /** The next step of the ladder for a native thread, or none. */
-  int[] relieve(int device, long bytes, int step) {
-    int next = pressure.step(device, bytes, step, MemoryPressure.progress());
+  int[] relieve(int device, long bytes, int step, boolean willWait) {
+    int next = pressure.step(device, bytes, step, MemoryPressure.progress(), willWait);
     return next == MemoryPressure.GIVE_UP ? new int[0] : new int[] {next};
   }
 

@@ -2,6 +2,7 @@ package io.ctxpool;
 
 import java.lang.management.ManagementFactory;
 import java.lang.ref.WeakReference;
+import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.locks.ReentrantLock;
 import javax.management.JMException;
@@ -10,7 +11,12 @@ import org.jspecify.annotations.Nullable;
 
 /**
  * The JVM's rungs of the ladder for when memory runs out: one garbage collection shared by all who
- * wait, for as long as collections find something, and then the application's callback.
+ * wait, for as long as collections find something, and then the application's listener, for as long
+ * as it frees something.
+ *
+ * <p>A service that evicts through its listener would pay for a collection each time. So after one
+ * that found nothing, the listener goes first for a while, and a collection runs only if that was
+ * not enough.
  */
 final class MemoryPressure {
   static final int GIVE_UP = -1;
@@ -18,7 +24,14 @@ final class MemoryPressure {
   /** Other threads can keep making garbage while a request that will never fit keeps trying. */
   private static final int MOST_ROUNDS = 64;
 
-  private static final int CALLED_BACK = MOST_ROUNDS + 1;
+  // A step counts the collections in its low byte, and in the next the times that others took what
+  // the listener freed.
+  private static final int RACE = 1 << 8;
+  private static final int COLLECTED = 1 << 16;
+  private static final int LISTENED = 1 << 17;
+
+  private static final long SHORTEST_PAUSE_NANOS = TimeUnit.SECONDS.toNanos(1);
+  private static final long LONGEST_PAUSE_NANOS = TimeUnit.SECONDS.toNanos(64);
 
   /** Collections begun in the high half, and buffers reclaimed in the low half. */
   private static final AtomicLong progress = new AtomicLong();
@@ -27,6 +40,14 @@ final class MemoryPressure {
 
   private final @Nullable MemoryPressureListener listener;
   private final ThreadLocal<Boolean> inListener = new ThreadLocal<>();
+
+  /** Set once it has opened. */
+  volatile long runtime;
+
+  /** How long after the latest fruitless collection the listener goes first. */
+  private volatile long pauseNanos;
+
+  private volatile long fruitlessAt;
 
   MemoryPressure(@Nullable MemoryPressureListener listener) {
     this.listener = listener;
@@ -41,33 +62,62 @@ final class MemoryPressure {
     progress.updateAndGet(value -> (value & ~0xffffffffL) | ((value + 1) & 0xffffffffL));
   }
 
-  /** Takes one step, and returns the next if the allocation is worth trying again. */
-  int step(int device, long bytes, int step, long before) {
-    if (step == CALLED_BACK) {
-      return GIVE_UP;
-    }
-    if (step < MOST_ROUNDS) {
-      collecting.lock();
-      try {
-        if (progress() == before && Resource.anyHoldsMemory()) {
-          collect();
-        }
-      } finally {
-        collecting.unlock();
-      }
-      if ((int) progress() != (int) before) {
+  /**
+   * Takes one step, and returns the next if the allocation is worth trying again. One that {@code
+   * willWait} does not fail afterwards, so it needs no last collection.
+   */
+  int step(int device, long bytes, int step, long before, boolean willWait) {
+    MemoryPressureListener asked =
+        (step & LISTENED) == 0 && inListener.get() == null ? listener : null;
+    boolean isDue =
+        asked == null
+            ? !willWait
+            : pauseNanos == 0 || System.nanoTime() - fruitlessAt >= pauseNanos;
+    if (isDue && (step & COLLECTED) == 0 && step % RACE < MOST_ROUNDS) {
+      if (collectShared(before)) {
         return step + 1;
       }
+      step |= COLLECTED;
     }
-    if (listener != null && inListener.get() == null) {
-      inListener.set(true);
-      try {
-        listener.onMemoryPressure(device, bytes);
-      } finally {
-        inListener.remove();
+    if (asked == null) {
+      // Others may have freed something while this thread waited for the collection.
+      return (step & LISTENED) == 0 ? step | LISTENED : GIVE_UP;
+    }
+    MemoryStats was = new MemoryStats(NativeRuntime.memoryStats(runtime, device));
+    inListener.set(true);
+    try {
+      asked.onMemoryPressure(device, bytes);
+    } finally {
+      inListener.remove();
+    }
+    MemoryStats now = new MemoryStats(NativeRuntime.memoryStats(runtime, device));
+    if (now.usedBytes() < was.usedBytes()) {
+      return step;
+    }
+    boolean raced = now.frees() != was.frees() && step % COLLECTED / RACE < MOST_ROUNDS;
+    return raced ? step + RACE : step | LISTENED;
+  }
+
+  /**
+   * Collects, unless another thread has since {@code before}, and says whether anything has been
+   * reclaimed since.
+   */
+  private boolean collectShared(long before) {
+    collecting.lock();
+    try {
+      if (progress() == before && Resource.anyHoldsMemory()) {
+        collect();
+        fruitlessAt = System.nanoTime();
+        pauseNanos = Math.min(Math.max(2 * pauseNanos, SHORTEST_PAUSE_NANOS), LONGEST_PAUSE_NANOS);
       }
+      boolean reclaimed = (int) progress() != (int) before;
+      if (reclaimed) {
+        pauseNanos = 0;
+      }
+      return reclaimed;
+    } finally {
+      collecting.unlock();
     }
-    return CALLED_BACK;
   }
 
   /** Collects garbage, and reclaims what that found before returning. */

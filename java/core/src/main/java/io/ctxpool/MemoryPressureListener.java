@@ -4,11 +4,12 @@ package io.ctxpool;
 @FunctionalInterface
 public interface MemoryPressureListener {
   /**
-   * Closes buffers that can be spared. It runs on the allocating thread with no lock held, and the
-   * allocation is then tried once more.
+   * Closes buffers that can be spared. The allocation is then tried again, and this is called again
+   * for as long as it frees something. It runs with no lock held: on the allocating thread, or for
+   * an acquire on one of the library's.
    *
    * @param device the index of the device that is full
-   * @param bytesNeeded the size of the allocation
+   * @param bytesNeeded the size of the allocation, reservation or scope
    */
   void onMemoryPressure(int device, long bytesNeeded);
 }

@@ -33,6 +33,19 @@ public final class MemoryStats {
     return figures[4];
   }
 
+  /**
+   * What more buffers may take before anything has to leave: {@link #limitBytes}, less the live
+   * buffers and what leases have reserved and not yet used.
+   */
+  public long roomBytes() {
+    return figures[5];
+  }
+
+  /** How many buffers have ever been freed. */
+  long frees() {
+    return figures[6];
+  }
+
   @Override
   public String toString() {
     return "usedBytes=%d, namedBytes=%d, buffers=%d, mappedBytes=%d, limitBytes=%d"

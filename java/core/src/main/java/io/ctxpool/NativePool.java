@@ -1,5 +1,7 @@
 package io.ctxpool;
 
+import org.jspecify.annotations.Nullable;
+
 /** Pools in the native library. A token names one lease or binding, and a ticket one wait. */
 final class NativePool {
   // How begin() is asked.
@@ -38,13 +40,15 @@ final class NativePool {
 
   static native long quick(long pool, long thread, int device);
 
+  static native long quickIn(long pool, long thread, int device, long scope);
+
   static native long begin(
       long caller,
       long pool,
       long owner,
       int device,
       int how,
-      long scope,
+      long @Nullable [] scopes,
       long reserve,
       long timeoutNanos,
       long waiter);

@@ -24,6 +24,16 @@ final class NativeRuntime {
 
   static native long scope(long parent, String name);
 
+  static native long scopeWith(long parent, String name, boolean evictable, boolean drainDevice);
+
+  static native long[] scopes(long scope);
+
+  static native String scopeName(long scope);
+
+  static native long scopeBytes(long scope);
+
+  static native void stopWaiting(long caller, long runtime);
+
   static native void closeScope(long scope);
 
   static native void forgetScope(long scope);

@@ -1,8 +1,10 @@
 package io.ctxpool;
 
 import java.lang.ref.Reference;
+import java.util.List;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.locks.LockSupport;
+import java.util.stream.Collectors;
 import jdk.jfr.Category;
 import jdk.jfr.Description;
 import jdk.jfr.Event;
@@ -16,7 +18,7 @@ import jdk.jfr.Threshold;
 final class PoolWait {
   @Name("io.ctxpool.PoolWait")
   @Label("GPU Context Wait")
-  @Description("An acquire that had to queue")
+  @Description("An acquire that had to queue, for a context or for its scopes to wake")
   @Category("ctxpool")
   @Threshold("1 ms")
   static final class WaitEvent extends Event {
@@ -25,6 +27,9 @@ final class PoolWait {
 
     @Label("Device")
     int device;
+
+    @Label("Scopes")
+    String scopes = "";
 
     @Label("Acquired")
     boolean acquired;
@@ -118,10 +123,8 @@ final class PoolWait {
   }
 
   private long begin(int how) {
-    Scope scope = options.scope;
-    if (scope != null && !scope.runtime().equals(pool.runtime)) {
-      throw new IllegalArgumentException(scope + " belongs to another runtime");
-    }
+    List<Scope> scopes = options.scopes;
+    scopes.forEach(pool::checkOwn);
     pool.reapBeforeGrowing();
     try {
       long answer =
@@ -131,14 +134,16 @@ final class PoolWait {
               owner.id(),
               device,
               how,
-              scope == null ? 0 : scope.scopeHandle,
+              scopes.isEmpty()
+                  ? null
+                  : scopes.stream().mapToLong(scope -> scope.scopeHandle).toArray(),
               options.reserveBytes,
               timeoutNanos,
               waiter);
       ticket = Math.max(-answer, 0);
       return Math.max(answer, 0);
     } finally {
-      Reference.reachabilityFence(scope);
+      Reference.reachabilityFence(scopes);
     }
   }
 
@@ -151,7 +156,8 @@ final class PoolWait {
   private void end(boolean acquired) {
     pool.waits.remove(this);
     Events.removeWaiter(waiter);
-    if (ticket != 0) {
+    if (ticket != 0 && event.shouldCommit()) {
+      event.scopes = options.scopes.stream().map(Scope::name).collect(Collectors.joining(","));
       event.pool = pool.name;
       event.device = device;
       event.acquired = acquired;

@@ -9,10 +9,12 @@ import java.util.Map;
 import java.util.Objects;
 import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
+import java.util.function.LongFunction;
 import org.jspecify.annotations.Nullable;
 
 /**
- * The named buffers of one model, tenant or partition, checkpointed, restored and closed together.
+ * The named buffers of one model, tenant or partition, checkpointed, restored, evicted and closed
+ * together.
  *
  * <p>A scope is a name prefix: {@code gpu.scope("a").buffer("w")} is {@code gpu.buffer("a/w")}. The
  * runtime is the root, and covers them all.
@@ -43,13 +45,100 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
     return prefix.isEmpty() ? "" : prefix.substring(0, prefix.length() - 1);
   }
 
-  /** The scope of this name inside this one. Once closed, its name starts a new, empty one. */
+  /** The scope of this name inside this one: the one that is open, or else a new, plain one. */
   public Scope scope(String name) {
     Objects.requireNonNull(name, "name");
-    long handle = runtime().calls.get(caller -> NativeRuntime.scope(scopeHandle, name));
-    Scope scope = new Scope(runtime(), handle, prefix + name + "/");
-    Resource.of(scope, runtime(), HANDLE, handle);
-    return scope;
+    return inner(runtime().calls.get(caller -> NativeRuntime.scope(scopeHandle, name)), name);
+  }
+
+  /**
+   * As {@link #scope(String)}, with options.
+   *
+   * <pre>{@code
+   * Scope model = gpu.scope("bert", ScopeOptions.builder().evictable(true).build());
+   * model.load(path, 0);
+   * try (Lease ctx = pool.acquire(model)) { ... }
+   * }</pre>
+   *
+   * @throws IllegalArgumentException if it is open with other options, or is to be evictable and
+   *     has buffers already, or is inside or around another that is
+   */
+  public Scope scope(String name, ScopeOptions options) {
+    Objects.requireNonNull(name, "name");
+    return inner(
+        runtime()
+            .calls
+            .get(
+                caller ->
+                    NativeRuntime.scopeWith(
+                        scopeHandle, name, options.evictable, options.drainDevice)),
+        name);
+  }
+
+  /**
+   * The scopes inside this one that are open, at any depth, by their names in this scope, in order.
+   */
+  public Map<String, Scope> scopes() {
+    Map<String, Scope> scopes = new LinkedHashMap<>();
+    for (long handle : ask(NativeRuntime::scopes)) {
+      String name = NativeRuntime.scopeName(handle).substring(prefix.length());
+      scopes.put(name, inner(handle, name));
+    }
+    return Collections.unmodifiableMap(scopes);
+  }
+
+  /** The bytes in this scope's buffers and those of the scopes inside it, wherever they are. */
+  public long sizeBytes() {
+    return ask(NativeRuntime::scopeBytes);
+  }
+
+  /**
+   * Where its bytes are now. This, and the methods that move a scope, act on the evictable scope
+   * that this one is or is in, or else on all of those inside it. Of several, this gives the
+   * farthest from the device.
+   */
+  public Residency residency() {
+    return Residency.of(ask(NativeResidency::residency));
+  }
+
+  /** Its hits, moves and waits. The runtime's include those of scopes that have closed. */
+  public ResidencyStats residencyStats() {
+    return new ResidencyStats(ask(NativeResidency::stats));
+  }
+
+  /**
+   * Starts bringing it to the device, evicting others if need be. It may leave again as any other.
+   * The future need not be kept, and cancelling it stops nothing.
+   */
+  public CompletableFuture<@Nullable Void> prefetch() {
+    return move(NativeResidency::prefetch);
+  }
+
+  /**
+   * Moves it off the device, once its open leases have closed. Its next use brings it back.
+   *
+   * @throws IllegalStateException if it is pinned, is not evictable, or is named by a lease of this
+   *     thread
+   * @throws PoolTimeoutException if its leases stay open for the {@code acquireTimeout} setting
+   * @throws GpuException if neither the host nor the spill folder can take it. It then stays where
+   *     it is
+   */
+  public void evict() {
+    Errors.await(move(NativeResidency::evict), this + " to leave the device");
+  }
+
+  /**
+   * Brings it to the device, and keeps it there until {@link #unpin}.
+   *
+   * @throws OutOfDeviceMemoryException if it does not fit beside what cannot leave
+   */
+  public void pin() {
+    Errors.await(move(NativeResidency::pin), this + " to reach the device");
+  }
+
+  /** Lets it be evicted again, however often it was pinned. */
+  public void unpin() {
+    runtime().calls.run(caller -> NativeResidency.unpin(scopeHandle));
   }
 
   /**
@@ -89,11 +178,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /** The buffers now in this scope and those inside it, by their names in this scope, in order. */
   public Map<String, DeviceBuffer> buffers() {
-    try {
-      return byLocalName(NativeRuntime.buffers(scopeHandle));
-    } finally {
-      Reference.reachabilityFence(this);
-    }
+    return byLocalName(ask(NativeRuntime::buffers));
   }
 
   /**
@@ -297,7 +382,13 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
             NativeCheckpoints.export(op.caller, op, scopeHandle, path, options.numbers, progress));
   }
 
-  /** Closes this scope's buffers and the scopes inside it. Closing again does nothing. */
+  /**
+   * Closes this scope's buffers and the scopes inside it, and frees the name. Closing again does
+   * nothing.
+   *
+   * <p>An evictable scope's buffers stay until the leases that name it, or are waiting to, have
+   * closed. This does not wait for them.
+   */
   @Override
   public void close() {
     runtime().finals.beforeClose();
@@ -307,6 +398,34 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   @Override
   public String toString() {
     return "scope \"" + name() + "\"";
+  }
+
+  /** The device for a lease that names it, or -1. */
+  int home(boolean evictableOnly) {
+    return ask(handle -> NativeResidency.home(handle, evictableOnly));
+  }
+
+  private Scope inner(long handle, String name) {
+    Scope scope = new Scope(runtime(), handle, prefix + name + "/");
+    Resource.of(scope, runtime(), HANDLE, handle);
+    return scope;
+  }
+
+  private <T> T ask(LongFunction<T> call) {
+    try {
+      return call.apply(scopeHandle);
+    } finally {
+      Reference.reachabilityFence(this);
+    }
+  }
+
+  private interface Move {
+    void start(long caller, long scope, long future);
+  }
+
+  private CompletableFuture<@Nullable Void> move(Move move) {
+    return Events.future(
+        future -> runtime().calls.run(caller -> move.start(caller, scopeHandle, future)));
   }
 
   /** Takes over the handles of named buffers of this scope. */

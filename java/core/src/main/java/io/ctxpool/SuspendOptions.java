@@ -35,7 +35,10 @@ public final class SuspendOptions {
       return this;
     }
 
-    /** How long to wait for open leases to close, in place of the {@code cutTimeout} setting. */
+    /**
+     * How long to wait in all: for earlier operations, open leases and queued work. By default only
+     * the wait for leases ends, after the {@code cutTimeout} setting.
+     */
     public Builder timeout(Duration timeout) {
       this.timeoutNanos = Errors.nanos("a timeout", timeout);
       return this;

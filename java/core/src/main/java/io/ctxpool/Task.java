@@ -103,7 +103,8 @@ public final class Task<T extends @Nullable Object> {
 
   /**
    * Promises that it writes no named buffer outside {@code scope}, so that other scopes'
-   * checkpoints neither wait for it nor hold it. A call that breaks the promise is refused.
+   * checkpoints neither wait for it nor hold it. A call that breaks the promise is refused. An
+   * evictable scope is on its device while the task runs, and that device is the default.
    */
   public Task<T> scope(Scope scope) {
     return new Task<>(body, priority, device, Objects.requireNonNull(scope, "scope"), name, after);

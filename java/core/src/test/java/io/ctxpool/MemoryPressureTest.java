@@ -10,6 +10,9 @@ import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.ctxpool.Concurrently.Running;
+import java.util.ArrayDeque;
+import java.util.Deque;
+import java.util.Optional;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Random;
@@ -162,6 +165,37 @@ class MemoryPressureTest extends RuntimeFixture {
     assertEquals(List.of("0 needs 7"), calls);
     assertThrows(OutOfDeviceMemoryException.class, () -> small.allocate("c", 0, DType.U8, 9, MIB));
     assertEquals(List.of("0 needs 7", "0 needs 9"), calls);
+  }
+
+  @Test
+  void theListenerIsAskedAgainWhileItFreesMemory() {
+    Deque<DeviceBuffer> idle = new ArrayDeque<>();
+    GpuRuntime runtime = open(oneDevice().memoryLimit(200 * 1024).onMemoryPressure((device, bytes) -> idle.remove().close()));
+    while (idle.size() < 200) {
+      idle.add(runtime.allocate("small" + idle.size(), 0, DType.U8, 1024));
+    }
+    runtime.allocate("large", 0, DType.U8, 150 * 1024);
+    assertEquals(50, idle.size());
+    runtime.limitedPool(1, 1).acquire(AcquireOptions.builder().reserveBytes(20 * 1024).build()).close();
+    assertEquals(30, idle.size());
+  }
+
+  @Test
+  void evictingThroughTheListenerDoesNotCollectEachTimeThoughAFailureStillDoes() {
+    Deque<Scope> models = new ArrayDeque<>();
+    MemoryPressureListener evict = (device, bytes) -> Optional.ofNullable(models.poll()).ifPresent(Scope::close);
+    GpuRuntime runtime = open(oneDevice().memoryLimit(9 * MIB / 2).onMemoryPressure(evict));
+    try (DeviceBuffer request = runtime.device(0).allocate(DType.U8, MIB / 4)) {
+      long before = fullCollections();
+      for (int i = 0; i < 24; i++) {
+        runtime.scope("m" + i).allocate("w", 0, DType.U8, MIB);
+        models.add(runtime.scope("m" + i));
+      }
+      long evicting = fullCollections();
+      assertTrue(evicting - before <= 4, evicting - before + " collections for 20 evictions");
+      assertThrows(OutOfDeviceMemoryException.class, () -> runtime.device(0).allocate(DType.U8, 9 * MIB / 2));
+      assertEquals(List.of(evicting + 1, 0L), List.of(fullCollections(), (long) models.size()));
+    }
   }
 
   @Test

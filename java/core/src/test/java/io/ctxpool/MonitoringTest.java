@@ -67,8 +67,48 @@ class MonitoringTest extends RuntimeFixture {
       added.removeAll(others);
       Map<String, Long> expected = new HashMap<>(Map.of("UsedBytes", 1030L, "NamedBytes", 1000L));
       expected.putAll(Map.of("Buffers", 2L, "MappedBytes", mapped, "LimitBytes", (long) MIB));
+      expected.put("RoomBytes", MIB - 1030L);
       assertEquals(expected, attributes(only(added)));
     }
+  }
+
+  @Test
+  void residencyShowsInTheStatsInJmxAndInJfr(@TempDir Path folder) throws Exception {
+    Set<ObjectName> others = beans("type=Residency,*");
+    GpuRuntime runtime = open(oneDevice());
+    Set<ObjectName> added = beans("type=Residency,*");
+    added.removeAll(others);
+    Scope model = runtime.scope("bert", ScopeOptions.builder().evictable(true).build());
+    model.allocate("w", 0, DType.U8, 1024);
+    ContextPool pool = runtime.limitedPool(1, 1);
+    Path file = folder.resolve("events.jfr");
+    try (Recording recording = new Recording()) {
+      recording.enable("io.ctxpool.PoolWait").withThreshold(Duration.ZERO);
+      recording.start();
+      pool.acquire(model).close();
+      model.evict();
+      Faults.hold(runtime.handle, "copy");
+      var miss = start("miss", () -> pool.acquire(model));
+      until("it has queued", () -> Faults.calls(runtime.handle, "copy") == 2);
+      Thread.sleep(20);
+      Faults.heal(runtime.handle);
+      miss.join().close();
+      // Its future completes behind the events.
+      model.evict();
+      recording.dump(file);
+    }
+    Map<String, Object> figures = new HashMap<>(attributes(only(added)));
+    assertTrue((Long) figures.remove("WaitMillis") >= 20 && model.residencyStats().waitTime().toMillis() >= 20);
+    figures.values().removeIf(figure -> figure.equals(0L));
+    assertEquals(Map.of("Hits", 1L, "Misses", 1L, "Wakes", 1L, "Evictions", 2L, "CopiedBytes", 1024L, "HostScopes", 1L, "HostBytes", 1024L), figures);
+    assertMentions(SERVER.invoke(only(added), "dump", null, null).toString(), "scope \"bert\": device=0, host=1, disk=0, hits=1, misses=1");
+    List<RecordedEvent> events = RecordingFile.readAllEvents(file);
+    assertEquals(
+        Set.of("bert DEVICE HOST 1024", "bert HOST DEVICE 1024"),
+        ofType(events, "io.ctxpool.Residency").stream()
+            .map(e -> String.join(" ", e.getString("scope"), e.getString("from"), e.getString("to"), "" + e.getLong("bytes")))
+            .collect(Collectors.toSet()));
+    assertEquals("bert", only(ofType(events, "io.ctxpool.PoolWait")).getString("scopes"));
   }
 
   @Test
@@ -78,9 +118,9 @@ class MonitoringTest extends RuntimeFixture {
     PoolOptions awkward = PoolOptions.builder().name("a,b=\"*\":\n").build();
     ContextPool first = runtime.pool(awkward);
     runtime.pool(awkward);
-    assertEquals(before.size() + 4, beans("*").size());
+    assertEquals(before.size() + 5, beans("*").size());
     first.close();
-    assertEquals(before.size() + 3, beans("*").size());
+    assertEquals(before.size() + 4, beans("*").size());
     runtime.close();
     open(oneDevice().set("jmx", "off")).basicPool(1);
     assertEquals(before, beans("*"));

@@ -25,6 +25,8 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.Comparator;
+import java.util.stream.Stream;
 import java.util.List;
 import java.util.Random;
 import java.util.concurrent.CompletableFuture;
@@ -36,6 +38,7 @@ import java.util.logging.Logger;
 import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
+import org.junit.jupiter.api.io.TempDir;
 
 /**
  * Uses and misuses the library for ten minutes, or for the property {@code soak.seconds}. Each
@@ -49,12 +52,15 @@ class SoakTest {
   /** A device's streams for zero fills, each of which is a thread on the host back end. */
   private static final int LANES = 32;
 
+  /** The most copy streams that a device keeps between checkpoints, likewise. */
+  private static final int COPY_STREAMS = 32;
+
   /** The samples by which classes, compiled code and caches have settled. */
   private static final int WARM_UP = 2;
 
   @Test
   @Timeout(value = 365, unit = TimeUnit.DAYS) // The child has the real deadline.
-  void heapNativeMemoryThreadsAndDescriptorsStayFlat() throws Exception {
+  void heapNativeMemoryThreadsAndDescriptorsStayFlat(@TempDir Path folder) throws Exception {
     long seconds = Long.getLong("soak.seconds", 600);
     // With the heap resident and the JVM's own threads fixed from the start, any growth is ours.
     System.out.println(
@@ -62,6 +68,7 @@ class SoakTest {
             .args(seconds, Long.getLong("soak.pauseMicros", 1000))
             .flags("-Xms64m", "-Xmx64m", "-XX:+AlwaysPreTouch", "-XX:+UseSerialGC")
             .flags("-XX:TieredStopAtLevel=1", "-XX:-UseDynamicNumberOfCompilerThreads")
+            .property("soak.folder", folder)
             .env("MALLOC_ARENA_MAX", 2)
             .deadline(Duration.ofSeconds(seconds + 300))
             .run());
@@ -76,10 +83,11 @@ class SoakTest {
       int mappings) {}
 
   static final class Workload {
+    private static final Path FOLDER = Path.of(System.getProperty("soak.folder", ""));
     private static final Logger LOG = Logger.getLogger("io.ctxpool");
 
     private final GpuRuntime gpu =
-        GpuRuntime.builder().hostDevices(2).memoryLimit(16L * MIB).open();
+        GpuRuntime.builder().hostDevices(2).memoryLimit(16L * MIB).spillTo(FOLDER).hostMemoryLimit(8L * MIB).open();
     private final ContextPool limited = gpu.limitedPool(2, THREADS + 2);
     private final ContextPool basic = gpu.basicPool(2);
     private final AtomicLong operations = new AtomicLong();
@@ -128,7 +136,7 @@ class SoakTest {
     private void operate(Random random, long number) throws Exception {
       Device device = gpu.device(random.nextInt(gpu.devices().size()));
       int[] values = filled(1 + random.nextInt(20_000), (int) number);
-      switch (random.nextInt(10)) {
+      switch (random.nextInt(13)) {
         case 0 -> assertWorks(basic.current(device.index()));
         case 1 -> onThread("short-lived", () -> limited.current().streamHandle());
         case 2 -> device.allocate(DType.I32, values.length).slice(0, 1).address();
@@ -166,6 +174,9 @@ class SoakTest {
             assertTrue(limited.dump().contains("holder"));
           }
         }
+        case 9 -> multiply(device, (float) (number % 100));
+        case 10 -> evictAndWake(device, number, values);
+        case 11 -> checkpointAndRestore(device, number, values);
         default -> {
           try (DeviceBuffer from = device.allocate(DType.I32, values.length);
               DeviceBuffer to = gpu.device(0).allocateUninitialized(DType.I32, values.length);
@@ -175,6 +186,52 @@ class SoakTest {
             assertArrayEquals(values, ints(basic.current(0), to));
           }
         }
+      }
+    }
+
+    private void multiply(Device device, float value) {
+      try (Lease ctx = limited.acquire(device.index());
+          DeviceBuffer a = device.allocate(DType.F32, 1, 2);
+          DeviceBuffer b = device.allocate(DType.F32, 2, 1);
+          DeviceBuffer c = device.allocate(DType.F32, 1, 1)) {
+        float[] product = {0};
+        ctx.upload(a, new float[] {value, 1});
+        ctx.upload(b, new float[] {2, 3});
+        ctx.blas().gemm(a, b, c);
+        ctx.download(c, product);
+        assertEquals(2 * value + 3, product[0]);
+      }
+    }
+
+    /** Some are too large for the host, and go to disk. */
+    private void evictAndWake(Device device, long number, int[] values) {
+      try (Scope model = gpu.scope("model " + number, ScopeOptions.builder().evictable(true).build())) {
+        DeviceBuffer weights = model.allocate("w", device.index(), DType.I32, values.length);
+        model.allocateUninitialized("bulk", device.index(), DType.U8, number % 50 == 0 ? 8L * MIB : 1);
+        try (Lease ctx = limited.acquire(model)) {
+          ctx.upload(weights, values);
+        }
+        model.evict();
+        try (Lease ctx = limited.acquire(model)) {
+          assertArrayEquals(values, ints(ctx, weights));
+        }
+      }
+    }
+
+    private void checkpointAndRestore(Device device, long number, int[] values) throws IOException {
+      Path directory = FOLDER.resolve("job " + number);
+      try (Scope job = gpu.scope("job " + number)) {
+        DeviceBuffer state = job.allocate("w", device.index(), DType.I32, values.length);
+        try (Lease ctx = limited.acquire(job)) {
+          ctx.upload(state, values);
+          job.checkpoint(directory);
+          ctx.zero(state);
+          job.restore(directory);
+          assertArrayEquals(values, ints(ctx, state));
+        }
+      }
+      try (Stream<Path> files = Files.walk(directory)) {
+        files.sorted(Comparator.reverseOrder()).forEach(file -> file.toFile().delete());
       }
     }
 
@@ -200,7 +257,7 @@ class SoakTest {
           () -> gpu.devices().stream().allMatch(device -> device.usedBytes() == 0));
       assertEquals(0, limited.stats().active() + basic.stats().active());
       gpu.trim();
-      int standing = 3 + (gpu.backend() == Backend.HOST ? LANES * gpu.devices().size() : 0);
+      int standing = 3 + (gpu.backend() == Backend.HOST ? (LANES + COPY_STREAMS) * gpu.devices().size() : 0);
       until("only the standing threads are left", () -> ownThreads() <= standing);
       gpu.trim();
       System.gc();

@@ -32,20 +32,29 @@ public final class PoolBenchmarks {
   @State(Scope.Benchmark)
   public static class Ours {
     private ContextPool pool;
+    private io.ctxpool.Scope model;
 
     @Setup
     public void open() {
       pool = Shared.GPU.limitedPool(SIZE, SIZE);
+      model = Shared.GPU.scope("model", Model.EVICTABLE);
+      model.allocate("w", 0, DType.U8, 1);
     }
 
     @TearDown
     public void close() {
+      model.close();
       pool.close();
     }
 
     @Benchmark
     public void acquire() {
       pool.acquire(0).close();
+    }
+
+    @Benchmark
+    public void acquireScope() {
+      pool.acquire(model).close();
     }
 
     @Benchmark

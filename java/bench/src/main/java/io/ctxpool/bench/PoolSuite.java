@@ -28,6 +28,7 @@ final class PoolSuite {
     PoolSuite suite = new PoolSuite(bench);
     bench.row("acquire-single", () -> suite.acquire("acquire-single", 1, 2));
     bench.row("acquire-16", () -> suite.acquire("acquire-16", 16, 5));
+    bench.row("acquire-scope", suite::acquireScope);
     bench.row("current", suite::current);
     bench.row("threads-acquire", () -> suite.acquiring(16));
     bench.row("threads-acquire", () -> suite.acquiring(160));
@@ -42,6 +43,13 @@ final class PoolSuite {
         .beside("Commons Pool 2", forked(Commons.class, "borrow", threads) / 1e6)
         .atLeast(target)
         .beside("HikariCP", forked(Hikari.class, "borrow", threads) / 1e6)
+        .print();
+  }
+
+  private void acquireScope() throws RunnerException {
+    Row.of("acquire-scope, resident and evictable", 1e9 / forked(Ours.class, "acquireScope", 1), "ns")
+        .beside("naming none", 1e9 / forked(Ours.class, "acquire", 1))
+        .atMost(1.5)
         .print();
   }
 

@@ -18,10 +18,7 @@ final class SuspendSuite {
 
   static void run(Bench bench) throws Exception {
     SuspendSuite suite = new SuspendSuite(bench);
-    System.out.println(
-        Row.figure(suite.bytes / 0x1p30)
-            + " GiB"
-            + (Bench.ON_GPU ? "" : ", which the host back end does not move"));
+    System.out.println(Row.figure(suite.bytes / 0x1p30) + " GiB");
     try (GpuRuntime gpu = GpuRuntime.open()) {
       Peer.Reply copies;
       Peer.Reply driver;

@@ -39,6 +39,13 @@ final class Timing {
     return (sorted[(sorted.length - 1) / 2] + sorted[sorted.length / 2]) / 2;
   }
 
+  /** The value that this fraction of them is no more than. NaN if there are none. */
+  static double percentile(double fraction, double... values) {
+    double[] sorted = values.clone();
+    Arrays.sort(sorted);
+    return sorted.length == 0 ? Double.NaN : sorted[(int) (fraction * (sorted.length - 1))];
+  }
+
   /** The median of all but the first, which pays for whatever is set up on first use. */
   static double warmMedian(double... values) {
     return median(Arrays.copyOfRange(values, 1, values.length));

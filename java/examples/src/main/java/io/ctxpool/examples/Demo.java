@@ -19,11 +19,12 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.TreeMap;
+import java.util.concurrent.ExecutionException;
 import java.util.stream.Stream;
 
 /**
  * Runs {@link Training} to its end, runs it again and kills it with SIGKILL, restarts it, and
- * checks that the kill made no difference. The exit code is 1 if it did.
+ * checks that the kill made no difference. With the argument {@code serve}, runs {@link Serving} instead. The exit code is 1 if a check fails.
  */
 public final class Demo {
   private static final String MIDWAY = "checkpoint 5;";
@@ -31,24 +32,16 @@ public final class Demo {
 
   private Demo() {}
 
-  public static void main(String[] args) throws IOException, InterruptedException {
+  public static void main(String[] args) throws IOException, InterruptedException, ExecutionException {
+    boolean serves = List.of(args).equals(List.of("serve"));
+    if (args.length > 0 && !serves) {
+      System.err.println("Usage: demo [serve]");
+      System.exit(2);
+    }
     Path folder = Files.createTempDirectory("ctxpool-demo-");
     boolean passed;
     try {
-      var whole = launch("An uninterrupted run", folder.resolve("whole"), "finish");
-      var killed = launch("The same, killed midway", folder.resolve("killed"), "wait");
-      var resumed = launch("A new JVM carries on", folder.resolve("killed"), "finish");
-
-      System.out.println();
-      double accuracy = Double.parseDouble(resumed.getOrDefault("accuracy", "0"));
-      passed = check("the new JVM restored a checkpoint", resumed.containsKey("restored"));
-      passed &= check("held-out accuracy is 95% or more", accuracy >= 0.95);
-      passed &=
-          check(
-              "weights are bit-identical to the uninterrupted run's",
-              same("weights", whole, resumed));
-      passed &=
-          check("restored buffers are at their old addresses", same("addresses", killed, resumed));
+      passed = serves ? Serving.run(folder) : survivesAKill(folder);
     } finally {
       try (Stream<Path> files = Files.walk(folder)) {
         files.sorted(Comparator.reverseOrder()).forEach(file -> file.toFile().delete());
@@ -56,6 +49,24 @@ public final class Demo {
     }
     System.exit(passed ? 0 : 1);
   }
+
+  private static boolean survivesAKill(Path folder) throws IOException, InterruptedException {
+      var whole = launch("An uninterrupted run", folder.resolve("whole"), "finish");
+      var killed = launch("The same, killed midway", folder.resolve("killed"), "wait");
+      var resumed = launch("A new JVM carries on", folder.resolve("killed"), "finish");
+
+      System.out.println();
+      double accuracy = Double.parseDouble(resumed.getOrDefault("accuracy", "0"));
+      boolean passed = check("the new JVM restored a checkpoint", resumed.containsKey("restored"));
+      passed &= check("held-out accuracy is 95% or more", accuracy >= 0.95);
+      passed &=
+          check(
+              "weights are bit-identical to the uninterrupted run's",
+              same("weights", whole, resumed));
+      passed &=
+          check("restored buffers are at their old addresses", same("addresses", killed, resumed));
+return passed;
+}
 
   /** Runs a {@link Child}, shows its progress, and returns its facts. */
   private static Map<String, String> launch(String title, Path directory, String mode)

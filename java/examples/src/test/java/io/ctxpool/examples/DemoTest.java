@@ -9,6 +9,15 @@ import org.junit.jupiter.api.Test;
 
 class DemoTest {
   @Test
+  void moreModelsThanFitAreAllServedRightly() throws Exception {
+    String output = ChildJvm.of(Demo.class).args("serve").run();
+
+    assertTrue(output.contains("24 models, 96 MiB in all, under a limit of 24 MiB"), output);
+    assertTrue(output.contains("2000 of 2000 answers were right"), output);
+    assertFalse(output.contains(" 0 on disk"), output);
+  }
+
+  @Test
   void aKilledRunCarriesOnToTheSameWeights() throws Exception {
     String output = ChildJvm.of(Demo.class).run();
 

@@ -4,17 +4,20 @@ import static io.micrometer.core.instrument.binder.BaseUnits.BYTES;
 
 import io.ctxpool.Device;
 import io.ctxpool.GpuRuntime;
+import io.ctxpool.Residency;
 import io.micrometer.core.instrument.MeterRegistry;
 import io.micrometer.core.instrument.Tag;
 import io.micrometer.core.instrument.Tags;
 import io.micrometer.core.instrument.binder.MeterBinder;
 import java.time.Duration;
 import java.time.Instant;
+import java.util.Locale;
 import java.util.Objects;
 
 /**
- * A runtime's figures, as the meters {@code ctxpool.memory.*} and {@code ctxpool.checkpoint.*}.
- * Reading them opens no device, and neither waits for a suspension nor ends it.
+ * A runtime's figures, as the meters {@code ctxpool.memory.*}, {@code ctxpool.scopes.*} and {@code
+ * ctxpool.checkpoint.*}. Reading them opens no device, and neither waits for a suspension nor ends
+ * it.
  */
 public final class GpuRuntimeMetrics implements MeterBinder, AutoCloseable {
   private final GpuRuntime gpu;
@@ -35,6 +38,7 @@ public final class GpuRuntimeMetrics implements MeterBinder, AutoCloseable {
   @Override
   public void bindTo(MeterRegistry registry) {
     gpu.devices().forEach(device -> bind(device, registry));
+    bindResidency(registry);
     meters
         .in(registry, tags)
         .counter("memory.leaked", null, "Buffers that were never closed", gpu::leakedBuffers)
@@ -87,7 +91,49 @@ public final class GpuRuntimeMetrics implements MeterBinder, AutoCloseable {
             "The most that buffers may take",
             () -> (double) device.memoryStats().limitBytes())
         .gauge(
+            "memory.room",
+            BYTES,
+            "Left under the limit",
+            () -> (double) device.memoryStats().roomBytes())
+        .gauge(
             "memory.buffers", null, "Live buffers", () -> (double) device.memoryStats().buffers());
+  }
+
+  private void bindResidency(MeterRegistry registry) {
+    meters
+        .in(registry, tags)
+        .counter(
+            "scopes.hits",
+            null,
+            "Leases that found their scope on the device",
+            () -> gpu.residencyStats().hits())
+        .timer(
+            "scopes.wait",
+            "Acquires and calls that waited for their scope",
+            () -> gpu.residencyStats().misses(),
+            () -> gpu.residencyStats().waitTime())
+        .counter("scopes.wakes", null, "Moves on to a device", () -> gpu.residencyStats().wakes())
+        .counter(
+            "scopes.evictions", null, "Moves off a device", () -> gpu.residencyStats().evictions())
+        .counter(
+            "scopes.copied",
+            BYTES,
+            "Bytes that evictions copied",
+            () -> gpu.residencyStats().copiedBytes());
+    for (Residency place : Residency.values()) {
+      meters
+          .in(registry, tags.and("residency", place.name().toLowerCase(Locale.ROOT)))
+          .gauge(
+              "scopes.open",
+              null,
+              "Evictable scopes",
+              () -> (double) gpu.residencyStats().scopes(place))
+          .gauge(
+              "scopes.size",
+              BYTES,
+              "In evictable scopes",
+              () -> (double) gpu.residencyStats().bytes(place));
+    }
   }
 
   private double age() {

@@ -1,0 +1,133 @@
+package io.ctxpool.bench;
+
+import io.ctxpool.ContextPool;
+import io.ctxpool.DType;
+import io.ctxpool.DeviceBuffer;
+import io.ctxpool.GpuRuntime;
+import io.ctxpool.Lease;
+import io.ctxpool.Residency;
+import io.ctxpool.Scope;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.Arrays;
+import java.util.List;
+import java.util.SplittableRandom;
+import java.util.stream.LongStream;
+
+/** The time of an acquire that has to wake its scope, when two scopes of random data take turns under a limit of one. */
+final class WakeSuite {
+  private static final long LARGE = Bench.ON_GPU ? 1L << 30 : 64L << 20;
+  private static final int THREADS = Math.max(4, Math.min(16, Machine.CORES));
+
+  private final Bench bench;
+
+  private WakeSuite(Bench bench) {
+    this.bench = bench;
+  }
+
+  static void run(Bench bench) throws Exception {
+    WakeSuite suite = new WakeSuite(bench);
+    long[] large = LongStream.generate(() -> LARGE / 16).limit(16).toArray();
+    try (Peer copies = Peer.cuda(bench, bench.wants("host"), "memory.cpp");
+        Peer python = Peer.python(bench, bench.wants("host"), "saves.py");
+        Peer disk = Peer.cpp(bench, "disk.cpp")) {
+      for (Peer peer : List.of(copies, python, disk)) {
+        peer.awaitStart();
+      }
+      bench.row("host", () -> suite.fromHost(large, 1.15, copies, python));
+      bench.row("host", () -> suite.fromHost(uneven(LARGE / 8, 200), 1.3, copies, python));
+      bench.row("disk", () -> suite.fromDisk(large, disk));
+    }
+  }
+
+  /** Sizes that differ sevenfold, and add up to {@code bytes}. */
+  private static long[] uneven(long bytes, int count) {
+    long[] sizes = LongStream.range(0, count).map(i -> bytes / count / 4 * (1 + i % 7) / 8 * 8).toArray();
+    sizes[0] += bytes - Arrays.stream(sizes).sum();
+    return sizes;
+  }
+
+  private void fromHost(long[] sizes, double target, Peer copies, Peer python) throws Exception {
+    long bytes = Arrays.stream(sizes).sum();
+    Path folder = Folders.inMemory(bench.options, 2 * bytes);
+    try (GpuRuntime gpu = GpuRuntime.builder().memoryLimit(bytes + bytes / 16).open()) {
+      double[] wakes = swaps(gpu, sizes, Residency.HOST, bench.repeats(20));
+      Path file = folder.resolve("model.safetensors");
+      gpu.scope("0").export(file);
+      gpu.scopes().values().forEach(Scope::close);
+      double[] loads =
+          Timing.repeat(
+              6,
+              () -> {
+                try (Scope scope = gpu.scope("loaded")) {
+                  return Timing.seconds(() -> scope.load(file, 0));
+                }
+              });
+      Path listing = Files.write(folder.resolve("sizes"), Arrays.stream(sizes).mapToObj(Long::toString).toList());
+      Row.of("host wake of %d MiB in %d tensors".formatted(bytes >> 20, sizes.length), Timing.median(wakes) * 1e3, "ms")
+          .note("slowest " + Row.figure(Timing.percentile(1, wakes) * 1e3))
+          .beside("one pinned copy", copies.ask("pinned", bytes, bench.repeats(20)).get(0) * 1e3)
+          .atMost(target)
+          .beside("PyTorch from pinned memory", python.ask("from_pinned", folder, listing).get(0) * 1e3)
+          .beside("load from tmpfs", Timing.warmMedian(loads) * 1e3)
+          .print();
+    }
+  }
+
+  private void fromDisk(long[] sizes, Peer disk) throws Exception {
+    Path folder = Folders.onDisk(bench.options, 4 * LARGE);
+    try (GpuRuntime gpu = GpuRuntime.builder().memoryLimit(LARGE).hostMemoryLimit(LARGE / 2).spillTo(folder).open()) {
+      double wake = Timing.median(swaps(gpu, sizes, Residency.DISK, bench.repeats(5)));
+      double[] direct =
+          Timing.repeat(
+              3,
+              () -> {
+                Path raw = Files.createDirectories(folder.resolve("raw"));
+                double rate = Peer.allowed(bench) ? disk.ask("direct", raw, LARGE, THREADS).get(1) : Double.NaN;
+                Folders.delete(raw);
+                return rate;
+              });
+      Row.of("disk wake of " + (LARGE >> 20) + " MiB", LARGE / 1e9 / wake, "GB/s")
+          .beside("O_DIRECT read", Timing.median(direct) / 1e9)
+          .atLeast(0.9)
+          .print();
+    }
+  }
+
+  /** The seconds of each wake, once both scopes have their copies. Every word is checked afterwards. */
+  private static double[] swaps(GpuRuntime gpu, long[] sizes, Residency from, int count) throws Exception {
+    try (ContextPool pool = gpu.limitedPool(1, 1)) {
+      List<Scope> scopes = List.of(gpu.scope("0", Model.EVICTABLE), gpu.scope("1", Model.EVICTABLE));
+      scopes.forEach(scope -> visit(pool, scope, sizes, /* check= */ false));
+      double[] times = new double[count + 4];
+      for (int i = 0; i < times.length; i++) {
+        Scope next = scopes.get(i % 2);
+        if (next.residency() != from) {
+          throw new IllegalStateException(next + " is on the " + next.residency());
+        }
+        times[i] = Timing.seconds(() -> pool.acquire(next).close());
+      }
+      scopes.forEach(scope -> visit(pool, scope, sizes, /* check= */ true));
+      return Arrays.copyOfRange(times, 4, times.length);
+    }
+  }
+
+  private static void visit(ContextPool pool, Scope scope, long[] sizes, boolean check) {
+    SplittableRandom random = new SplittableRandom(scope.name().hashCode());
+    try (Lease ctx = pool.acquire(scope)) {
+      for (int i = 0; i < sizes.length; i++) {
+        long[] words = random.longs(sizes[i] / 8).toArray();
+        DeviceBuffer buffer = scope.getOrAllocate("w" + i, 0, DType.I64, words.length);
+        if (!check) {
+          ctx.upload(buffer, words);
+          continue;
+        }
+        long[] found = new long[words.length];
+        ctx.download(buffer, found);
+        if (!Arrays.equals(words, found)) {
+          throw new IllegalStateException(buffer + " came back wrong");
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,181 @@
+//! The order of a restore's or a load's steps: make room, read and verify, and only then take the cut.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::engine::{Engine, Overwriter, ScopeState};
+use super::loader::{Loader, Made, ReadJob, Requirements, Wanted, make_missing};
+use super::options::Control;
+use super::quiesce::{Intent, Quiesced};
+use super::results::ProgressTracker;
+use crate::error::{Error, ErrorKind, Result};
+use crate::gate::{Caller, Paused, ScopeLock};
+use crate::memory::{Buffer, Copier};
+use crate::parallel;
+
+/// What the wait for room gets beyond a timeout, since even with no one in the way an eviction takes time.
+const LEAST_FOR_ROOM: Duration = Duration::from_secs(1);
+
+pub(super) struct Filling<'a, 'e> {
+    pub engine: &'e Engine,
+    pub scope: &'a ScopeState,
+    pub wanted: &'a [Wanted<'a>],
+    pub jobs: &'a [ReadJob<'a>],
+    pub by: Overwriter,
+    pub staging_limit: u64,
+    pub control: &'a Control,
+    /// Says more about a failure to read the files.
+    pub in_the_files: &'a dyn Fn(Error) -> Error,
+}
+
+pub(super) struct Filled<'a> {
+    /// In the order in which they were wanted.
+    pub buffers: Vec<Buffer>,
+    pub copy_time: Duration,
+    pub cut_wait: Duration,
+    /// `None` for a load that overwrote nothing.
+    pub quiesced: Option<Quiesced<'a>>,
+    _paused: Option<Paused>,
+}
+
+impl<'e> Filling<'_, 'e> {
+    /// `lock` is the scope's. It is given up while memory is short, so that the application's listener is free to
+    /// use the device, or to checkpoint a scope before it closes it.
+    pub fn run(&self, lock: &mut Option<ScopeLock>) -> Result<Filled<'e>> {
+        let Filling { engine, scope, wanted, jobs, control, .. } = *self;
+        if self.needs_turns()? {
+            return self.in_turns();
+        }
+        let made = self.retrying(|| {
+            if lock.is_none() {
+                *lock = Some(engine.lock_awake(scope, control)?);
+            }
+            make_missing(engine, scope, wanted).inspect_err(|_| *lock = None)
+        })?;
+        let (loader, began) = (Loader::prepare(engine, scope, wanted, &made)?, Instant::now());
+        let verified = loader.read(jobs, self.staging_limit, control).map_err(self.in_the_files)?;
+        if self.by == Overwriter::Load && !loader.overwrites() {
+            verified.apply(None)?;
+            let (copy_time, cut_wait) = (began.elapsed(), Duration::ZERO);
+            return Ok(Filled {
+                buffers: loader.buffers,
+                copy_time,
+                cut_wait,
+                quiesced: None,
+                _paused: None,
+            });
+        }
+
+        // A lease that runs short waits for the staged bytes' memory, and the cut would wait for that lease.
+        let (paused, asked, mut yielding) = (engine.arrive()?, Instant::now(), control.clone());
+        if verified.has_loan() {
+            let shared = engine.memory.shared.clone();
+            yielding.also_give_up_if(move || shared.are_loans_wanted());
+        }
+        let (mut quiesced, verified) = match engine.quiesce(scope, &yielding) {
+            Err(error) if error.kind() == ErrorKind::Cancelled && verified.has_loan() => {
+                drop(verified);
+                (engine.quiesce(scope, control)?, None)
+            }
+            quiesced => (quiesced?, Some(verified)),
+        };
+        let cut_wait = asked.elapsed();
+        quiesced.drain(Intent::Write, control)?;
+        quiesced.freeze();
+        let buffers = match verified.filter(|_| loader.is_current()) {
+            Some(verified) => verified.apply(Some(self.by)).map(|()| loader.buffers.clone())?,
+            None => {
+                let loader = Loader::prepare(engine, scope, wanted, &made)?;
+                loader
+                    .read(jobs, self.staging_limit, control)
+                    .map_err(self.in_the_files)?
+                    .apply(Some(self.by))?;
+                loader.buffers
+            }
+        };
+        quiesced.thaw();
+        Ok(Filled {
+            buffers,
+            copy_time: began.elapsed() - cut_wait,
+            cut_wait,
+            quiesced: Some(quiesced),
+            _paused: paused,
+        })
+    }
+
+    fn retrying(&self, attempt: impl FnMut() -> Result<Made>) -> Result<Made> {
+        let give_up = || self.scope.check_open().and_then(|()| self.control.check_waiting());
+        let heap = self.engine.memory.devices[self.wanted.first().map_or(0, |first| first.device)].heap();
+        self.control.waiting(|deadline| {
+            let give_up = || match deadline {
+                Some(deadline) if Instant::now() > deadline + LEAST_FOR_ROOM => {
+                    Err(self.engine.too_late(self.control, "room on the device"))
+                }
+                _ => give_up(),
+            };
+            heap.with_retry_unless(&give_up, attempt)
+        })
+    }
+
+    /// Whether it fills several evictable scopes that do not fit side by side.
+    fn needs_turns(&self) -> Result<bool> {
+        if self.engine.memory.shared.names.regions(&self.scope.prefix).len() < 2 {
+            return Ok(false);
+        }
+        let needs = Requirements::of(self.engine, self.scope, self.wanted)?;
+        let fits = |heap: &crate::memory::Heap| {
+            let present: u64 = needs.regions.values().map(|region| region.share_on(heap.index).blocks).sum();
+            needs.missing_on(heap.index).saturating_add(present) <= heap.room_for_regions()
+        };
+        Ok(needs.regions.len() > 1 && !self.engine.memory.devices.iter().all(|device| fits(device.heap())))
+    }
+
+    /// Verifies every file, and then under the cut fills one region after another, each evicting earlier ones.
+    fn in_turns(&self) -> Result<Filled<'e>> {
+        let Filling { engine, scope, wanted, jobs, control, .. } = *self;
+        let (began, names) = (Instant::now(), &engine.memory.shared.names);
+        let total: u64 = jobs.iter().map(ReadJob::bytes).sum();
+        let (tracker, copier) =
+            (ProgressTracker::new(control, engine.gate(), &scope.prefix, total), Copier::new(&engine.memory));
+        parallel::map(jobs, |scratch, job| job.run(&copier, None, scratch, &tracker))
+            .map_err(self.in_the_files)?;
+        let mut turns = BTreeMap::<u64, Vec<usize>>::new();
+        for (index, it) in wanted.iter().enumerate() {
+            let region = names.region_of(&format!("{}{}", scope.prefix, it.name));
+            turns.entry(region.map_or(0, |region| region.id)).or_default().push(index);
+        }
+
+        let (paused, asked) = (engine.arrive()?, Instant::now());
+        let mut quiesced = engine.quiesce(scope, control)?;
+        let (cut_wait, mut buffers) = (asked.elapsed(), BTreeMap::new());
+        quiesced.drain(Intent::Write, control)?;
+        for indices in turns.values() {
+            let own: Vec<Wanted> = indices.iter().map(|&index| wanted[index]).collect();
+            let part = |&(index, offset, bytes): &(Option<usize>, u64, u64)| {
+                (index.and_then(|index| indices.binary_search(&index).ok()), offset, bytes)
+            };
+            let narrowed = jobs
+                .iter()
+                .map(|job| ReadJob { input: job.input, parts: job.parts.iter().map(part).collect() });
+            let jobs: Vec<ReadJob> =
+                narrowed.filter(|job| job.parts.iter().any(|part| part.0.is_some())).collect();
+            // The application's listener may be called, and has to pass the cut.
+            let callback = engine.gate().callback(Caller::current().id, scope.prefix.clone());
+            let made = self.retrying(|| make_missing(engine, scope, &own))?;
+            drop(callback);
+            quiesced.freeze();
+            let loader = Loader::prepare(engine, scope, &own, &made)?;
+            loader.trusting(&jobs).apply(Some(self.by))?;
+            quiesced.thaw();
+            buffers.extend(indices.iter().zip(loader.buffers));
+        }
+        let buffers = buffers.into_values().collect();
+        Ok(Filled {
+            buffers,
+            copy_time: began.elapsed() - cut_wait,
+            cut_wait,
+            quiesced: Some(quiesced),
+            _paused: paused,
+        })
+    }
+}

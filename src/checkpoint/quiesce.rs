@@ -1,0 +1,141 @@
+//! A scope held still: by the cut, or because its memory is parked.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+
+use super::engine::{Engine, ScopeState};
+use super::options::Control;
+use crate::error::Result;
+use crate::gate::{Cut, Reach, time_left};
+use crate::memory::Frozen;
+use crate::residency::{Image, Parked, Source};
+use crate::stream::Marks;
+use crate::sync::RECHECK;
+
+/// What queued work gets even from a timeout that has run out, which one of zero has from the start.
+const LEAST_FOR_WORK: Duration = Duration::from_millis(100);
+
+pub(super) struct Quiesced<'a> {
+    /// By region.
+    sources: HashMap<u64, Source>,
+    frozen: Option<Frozen>,
+    /// A copy of everything that is not in an evicted region, if there is one.
+    pub image: Option<Arc<Image>>,
+    prefix: Arc<str>,
+    engine: &'a Engine,
+    held_by: HeldBy<'a>,
+}
+
+enum HeldBy<'a> {
+    Cut { _cut: Cut },
+    Parked { _parked: Arc<Parked>, _stillness: MutexGuard<'a, ()> },
+}
+
+/// What is about to be done to a scope's buffers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Intent {
+    Read,
+    Write,
+}
+
+impl Engine {
+    /// Holds a scope still, under its lock.
+    pub(super) fn quiesce(&self, scope: &ScopeState, control: &Control) -> Result<Quiesced<'_>> {
+        let give_up = || scope.check_open().and_then(|()| control.check_waiting());
+        let parked = || self.suspension.lock().as_ref().and_then(|suspension| suspension.parked.clone());
+        let (prefix, sources) = (scope.prefix.clone(), HashMap::new());
+        control.waiting(|deadline| {
+            // Under a lock, memory can come back but cannot be parked.
+            while parked().is_some() {
+                give_up()?;
+                if let Some(stillness) =
+                    self.stillness.try_lock_for(time_left(deadline).unwrap_or_default().min(RECHECK))
+                {
+                    let Some(parked) = parked() else { break };
+                    let (image, held_by) = (
+                        Some(parked.image.clone()),
+                        HeldBy::Parked { _parked: parked, _stillness: stillness },
+                    );
+                    return Ok(Quiesced { sources, frozen: None, image, prefix, engine: self, held_by });
+                }
+                time_left(deadline).ok_or_else(|| {
+                    self.too_late(control, "a resume, or another checkpoint of the suspended runtime")
+                })?;
+            }
+            let cut =
+                self.gate().cut(Reach::Scope(prefix.clone()), self.timeout(control), deadline, &give_up)?;
+            Ok(Quiesced {
+                sources,
+                frozen: None,
+                image: None,
+                prefix,
+                engine: self,
+                held_by: HeldBy::Cut { _cut: cut },
+            })
+        })
+    }
+
+    /// Waits for the devices' work, that of other libraries too. Only the wait for our own can time out.
+    pub(super) fn drain_devices(&self, control: &Control) -> Result<()> {
+        if control.timeout.is_some() {
+            self.memory.open_heaps().try_for_each(|heap| self.await_work(&heap.streams.marks(), control))?;
+        }
+        self.memory.open_heaps().try_for_each(|heap| self.driver().synchronize_device(heap.index))
+    }
+
+    fn await_work(&self, marks: &Marks, control: &Control) -> Result<()> {
+        control.waiting(|deadline| {
+            match deadline.map(|deadline| deadline.max(Instant::now() + LEAST_FOR_WORK)) {
+                None => marks.synchronize(),
+                Some(deadline) if marks.synchronize_until(deadline)? => Ok(()),
+                Some(_) => Err(self.too_late(control, "the work that is queued on the device")),
+            }
+        })
+    }
+}
+
+impl Quiesced<'_> {
+    pub fn is_parked(&self) -> bool {
+        matches!(self.held_by, HeldBy::Parked { .. })
+    }
+
+    /// Waits for the scope's work. Where that cannot be told from the rest, waits for all of the devices'.
+    pub fn drain(&self, intent: Intent, control: &Control) -> Result<()> {
+        if self.is_parked() {
+            return Ok(());
+        }
+        let names = &self.engine.memory.shared.names;
+        match (!self.prefix.is_empty())
+            .then(|| names.pending_work(&self.prefix, intent == Intent::Write))
+            .flatten()
+        {
+            Some(marks) => self.engine.await_work(&marks, control),
+            None => self.engine.drain_devices(control),
+        }
+    }
+
+    /// Keeps the buffers' memory as it is, though they may be closed and their regions may be moving, which the cut
+    /// does not prevent. An allocation that runs short meanwhile waits, so no callback may run until [`Self::thaw`].
+    pub fn freeze(&mut self) {
+        let (shared, pager) = (&self.engine.memory.shared, &self.engine.pager);
+        self.frozen = Some(Frozen::new(shared, &self.prefix));
+        let regions = shared.names.regions(&self.prefix);
+        self.sources = regions.iter().filter_map(|region| Some((region.id, pager.source(region)?))).collect();
+    }
+
+    pub fn thaw(&mut self) {
+        self.sources.clear();
+        self.frozen = None;
+    }
+
+    /// The copy to read a group of buffers from, unless that is the device.
+    pub fn image_of(&self, group: u64) -> Option<&Arc<Image>> {
+        match self.sources.get(&group) {
+            Some(Source::Copy(image)) => Some(image),
+            _ => self.image.as_ref(),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Moves that the application asks for, which go on whether or not it waits.
+
+use std::sync::Arc;
+use std::task::Wake;
+
+use parking_lot::Mutex;
+
+use super::RegionPager;
+use crate::error::{Error, Result, err};
+use crate::gate::Caller;
+use crate::memory::{Goal, Need, Regions, RequestTerms, RoomRequest, Verdict, is_impatient};
+use crate::stream::Completion;
+
+type Finish = Box<dyn FnOnce(Result<()>) + Send>;
+
+/// The queue keeps it alive, as its request's waker, until it has a verdict.
+#[derive(Default)]
+struct Errand(Mutex<Option<(RoomRequest, Finish)>>);
+
+impl Wake for Errand {
+    fn wake(self: Arc<Self>) {
+        let mut errand = self.0.lock();
+        let outcome = match errand.as_ref().map(|(request, _)| request.verdict()) {
+            Some(Verdict::Met) => Ok(()),
+            // Without its details, or a caller's own ladder would take it up.
+            Some(Verdict::Failed(error)) => Err(Error::new(error.kind(), error.to_string())),
+            _ => return,
+        };
+        let ended = errand.take();
+        drop(errand);
+        if let Some((request, finish)) = ended {
+            drop(request);
+            finish(outcome);
+        }
+    }
+}
+
+impl RegionPager {
+    pub fn start(&self, goal: Goal, regions: Regions) -> Result<Completion> {
+        let (shared, (completion, finish)) = (&self.memory.shared, Completion::pending());
+        if regions.is_empty() {
+            finish(Ok(()));
+            return Ok(completion);
+        }
+        let caller = Caller::current().id;
+        shared.gate.check_may_await_lease(caller)?;
+        if goal == Goal::Evict {
+            let leases = shared.gate.open_leases();
+            let own = || leases.iter().filter(|lease| lease.holder() == caller);
+            if let Some(region) =
+                regions.iter().find(|region| own().any(|lease| lease.names_part_of(&region.prefix)))
+            {
+                return Err(err!(
+                    InvalidState,
+                    "cannot evict scope {:?} inside a lease that names it",
+                    region.name()
+                ));
+            }
+        }
+        // Nobody has to wait for a prefetch, so its caller may go on to close its lease.
+        let impatient = goal == Goal::Keep && is_impatient(&shared.gate, &[caller]);
+        let terms = RequestTerms {
+            impatient,
+            ..RequestTerms::new(Need { regions, room: None }, goal, shared.limits.wait())
+        };
+        let errand = Arc::<Errand>::default();
+        let mut slot = errand.0.lock();
+        *slot = Some((shared.requests.submit(terms, errand.clone().into()), Box::new(finish)));
+        Ok(completion)
+    }
+}

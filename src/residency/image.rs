@@ -1,0 +1,307 @@
+//! A copy of some ranges of device memory, in host memory or in a spill file.
+
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+
+use super::spill::SpillFile;
+use crate::backend::{GRANULE, HostFingerprint, Span, Transfer};
+use crate::error::{Result, err};
+use crate::memory::{CachedPinned, Copier, Gather, PIECE, PinnedMemory, Placement, Target};
+use crate::parallel;
+use crate::store::io::Aligned;
+
+/// How much of a spill file one thread moves in one go.
+const JOB_BYTES: u64 = 8 * PIECE;
+
+/// The ranges that an image holds, in order of device and address. Each device's lie back to back.
+#[derive(Clone, Default)]
+pub(super) struct Runs {
+    /// Each with its device, and its offset in the image.
+    all: Vec<(usize, Span, u64)>,
+    pub bytes: u64,
+}
+
+pub(super) enum Body {
+    Pinned(PinnedMemory),
+    Cached(CachedPinned),
+    Ordinary(Vec<u8>),
+    File(SpillFile),
+}
+
+/// It does not change once it has been filled.
+pub(crate) struct Image {
+    runs: Runs,
+    body: Body,
+    /// The fingerprints that have been asked for, by address and length.
+    prints: Mutex<HashMap<(u64, u64), u128>>,
+}
+
+type OnPiece<'a> = &'a mut dyn FnMut(usize, Span) -> Result<()>;
+
+impl Runs {
+    pub fn of(placements: &[Placement]) -> Runs {
+        let mut runs = Runs::default();
+        for placement in placements.iter().filter(|placement| !placement.runs.is_empty()) {
+            // So that no block of a spill file has two devices' bytes.
+            runs.bytes = runs.bytes.next_multiple_of(PIECE);
+            for &span in &placement.runs {
+                runs.all.push((placement.device, span, runs.bytes));
+                runs.bytes += span.bytes;
+            }
+        }
+        runs
+    }
+
+    /// The first device that has any.
+    pub fn device(&self) -> Option<usize> {
+        self.all.first().map(|run| run.0)
+    }
+
+    /// The parts of `range` that are held, each with its offset.
+    fn within(&self, device: usize, range: Span) -> impl Iterator<Item = (Span, u64)> {
+        let first =
+            self.all.partition_point(|(other, span, _)| (*other, span.end()) <= (device, range.address));
+        let inside = self.all[first..]
+            .iter()
+            .take_while(move |(other, span, _)| *other == device && span.address < range.end());
+        inside.map(move |&(_, span, offset)| {
+            let (address, end) = (span.address.max(range.address), span.end().min(range.end()));
+            (Span { address, bytes: end - address }, offset + (address - span.address))
+        })
+    }
+
+    /// The whole image in jobs: each one's device, offset and ranges, none of which crosses a granule.
+    fn jobs(&self) -> Vec<(usize, u64, Vec<Span>)> {
+        let mut jobs: Vec<(usize, u64, Vec<Span>)> = Vec::new();
+        for &(device, run, start) in &self.all {
+            let mut done = 0;
+            while done < run.bytes {
+                let (address, offset) = (run.address + done, start + done);
+                if jobs.last().is_none_or(|job| job.0 != device || offset - job.1 == JOB_BYTES) {
+                    jobs.push((device, offset, Vec::new()));
+                }
+                let (_, began, spans) = jobs.last_mut().expect("one is open");
+                let bytes =
+                    (run.bytes - done).min(GRANULE - address % GRANULE).min(*began + JOB_BYTES - offset);
+                spans.push(Span { address, bytes });
+                done += bytes;
+            }
+        }
+        jobs
+    }
+}
+
+/// Every device's first piece, then every device's second, so that their copies run at once.
+fn interleaved(placements: &[Placement]) -> impl Iterator<Item = (usize, Span)> {
+    let most = placements.iter().map(|placement| placement.pieces.len()).max().unwrap_or(0);
+    (0..most).flat_map(move |rank| {
+        placements.iter().filter_map(move |it| Some((it.device, *it.pieces.get(rank)?)))
+    })
+}
+
+impl Image {
+    /// One that is still to be filled.
+    pub(super) fn new(runs: Runs, body: Body) -> Image {
+        Image { runs, body, prints: Mutex::default() }
+    }
+
+    /// A copy in ordinary memory of a few ranges of one device, which are in address order.
+    pub fn of_small(copier: &Copier, from: Gather<'_>) -> Result<Image> {
+        let runs =
+            Runs::of(&[Placement { device: from.device, runs: from.spans.to_vec(), pieces: Vec::new() }]);
+        let mut bytes = Vec::with_capacity(from.bytes as usize);
+        copier.finishing(|| {
+            copier.drain(from, &mut |piece| {
+                bytes.extend_from_slice(piece);
+                Ok(())
+            })
+        })?;
+        Ok(Image::new(runs, Body::Ordinary(bytes)))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.runs.bytes
+    }
+
+    pub(super) fn is_on_disk(&self) -> bool {
+        matches!(self.body, Body::File(_))
+    }
+
+    pub(super) fn is_pinned(&self) -> bool {
+        matches!(self.body, Body::Pinned(_))
+    }
+
+    /// False if its file has gone or been touched.
+    pub(super) fn is_intact(&self) -> bool {
+        !matches!(&self.body, Body::File(file) if !file.is_as_written())
+    }
+
+    pub(super) fn into_pinned(self) -> Option<PinnedMemory> {
+        if let Body::Pinned(memory) = self.body { Some(memory) } else { None }
+    }
+
+    fn in_memory(&self) -> Result<&[u8], &SpillFile> {
+        match &self.body {
+            Body::Pinned(memory) => Ok(memory.bytes()),
+            Body::Cached(memory) => Ok(memory.bytes()),
+            Body::Ordinary(bytes) => Ok(bytes),
+            Body::File(file) => Err(file),
+        }
+    }
+
+    fn pinned_address(&self) -> Result<u64, Option<&SpillFile>> {
+        match &self.body {
+            Body::Pinned(memory) => Ok(memory.span().address),
+            Body::Cached(memory) => Ok(memory.span().address),
+            Body::Ordinary(_) => Err(None),
+            Body::File(file) => Err(Some(file)),
+        }
+    }
+
+    /// Fills it. `copied` hears of each piece once its bytes are safe, while later ones are on their way.
+    pub(super) fn copy_out(
+        &self,
+        copier: &Copier,
+        placements: &[Placement],
+        copied: OnPiece<'_>,
+    ) -> Result<()> {
+        copier.finishing(|| match self.pinned_address() {
+            Ok(base) => {
+                let start = |(device, piece)| {
+                    let stream = copier.stream(device)?;
+                    for (Span { address, bytes }, offset) in self.runs.within(device, piece) {
+                        stream
+                            .driver()
+                            .copy(stream.raw(), Transfer { from: address, to: base + offset, bytes })?;
+                    }
+                    Ok((device, piece, stream.event()?))
+                };
+                let started: Vec<_> = interleaved(placements).map(start).collect::<Result<_>>()?;
+                started.into_iter().try_for_each(|(device, piece, end)| {
+                    end.synchronize().and_then(|()| copied(device, piece))
+                })
+            }
+            Err(file) => {
+                if let Some(file) = file {
+                    let writer = file.writer()?;
+                    parallel::map(&self.runs.jobs(), |scratch: &mut Aligned, (device, start, spans)| {
+                        let (bytes, mut offset) = (spans.iter().map(|span| span.bytes).sum(), *start);
+                        copier.drain(Gather { device: *device, spans, bytes }, &mut |block| {
+                            offset += block.len() as u64;
+                            writer.write(offset - block.len() as u64, block, scratch)
+                        })
+                    })?;
+                    writer.finish()?;
+                }
+                interleaved(placements).try_for_each(|(device, piece)| copied(device, piece))
+            }
+        })
+    }
+
+    /// Has `map` back each of the pieces, and fills it while the next is being mapped.
+    pub(super) fn copy_in(&self, copier: &Copier, placements: &[Placement], map: OnPiece<'_>) -> Result<()> {
+        copier.finishing(|| match self.pinned_address() {
+            Ok(base) => interleaved(placements).try_for_each(|(device, piece)| {
+                let stream = copier.stream(device)?;
+                map(device, piece)?;
+                self.runs.within(device, piece).try_for_each(|(Span { address, bytes }, offset)| {
+                    stream.driver().copy(stream.raw(), Transfer { from: base + offset, to: address, bytes })
+                })
+            }),
+            Err(None) => Ok(()),
+            Err(Some(file)) => {
+                let reader = file.reader()?;
+                interleaved(placements).try_for_each(|(device, piece)| map(device, piece))?;
+                // The buffers that were closed meanwhile have no pieces.
+                let target = |device: usize, span: Span| {
+                    let mut pieces = placements.iter().filter(|it| it.device == device).map(|it| &it.pieces);
+                    let piece = pieces
+                        .next()
+                        .and_then(|all| all.get(all.partition_point(|it| it.end() <= span.address)));
+                    Target { device, span, skipped: !piece.is_some_and(|piece| piece.overlaps(span)) }
+                };
+                let job = |_: &mut (), (device, start, spans): &(usize, u64, Vec<Span>)| {
+                    let targets: Vec<Target> = spans.iter().map(|&span| target(*device, span)).collect();
+                    let mut offset = *start;
+                    copier.fill(&targets, &mut |into| {
+                        reader.read(offset, into).inspect(|&count| offset += count as u64)
+                    })
+                };
+                parallel::map(&self.runs.jobs(), job).map(drop)
+            }
+        })
+    }
+
+    /// The same bytes in `file`.
+    pub(super) fn spilled(&self, file: SpillFile) -> Result<Image> {
+        let bytes = self.in_memory().map_err(|_| err!(Internal, "the copy is on disk already"))?;
+        let writer = file.writer()?;
+        parallel::map_in_background(&self.runs.jobs(), |scratch: &mut Aligned, (_, start, spans)| {
+            let job = &bytes[*start as usize..][..spans.iter().map(|span| span.bytes as usize).sum()];
+            let mut blocks = (*start..).step_by(PIECE as usize).zip(job.chunks(PIECE as usize));
+            blocks.try_for_each(|(offset, block)| writer.write(offset, block, scratch))
+        })?;
+        writer.finish()?;
+        Ok(Image {
+            runs: self.runs.clone(),
+            body: Body::File(file),
+            prints: Mutex::new(self.prints.lock().clone()),
+        })
+    }
+
+    /// Hands `sink` what each of the spans held, piece by piece, with that span's index.
+    pub fn read(
+        &self,
+        device: usize,
+        spans: &[Span],
+        sink: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let reader = self.in_memory().err().map(SpillFile::reader).transpose()?;
+        let (mut block, mut block_at) = (Aligned::default(), None);
+        for (index, &span) in spans.iter().enumerate().filter(|(_, span)| span.bytes > 0) {
+            let held = self.runs.within(device, span).next().filter(|(held, _)| *held == span);
+            let (_, mut offset) =
+                held.ok_or_else(|| err!(Internal, "{span:x?} of device {device} has no copy"))?;
+            let end = offset + span.bytes;
+            while offset < end {
+                let (piece, start): (&[u8], u64) = match (&reader, self.in_memory()) {
+                    (Some(reader), _) => {
+                        let start = offset - offset % PIECE;
+                        if block_at != Some(start) {
+                            reader.read(start, block.at_least(PIECE as usize))?;
+                            block_at = Some(start);
+                        }
+                        (&block[..PIECE as usize], start)
+                    }
+                    (None, bytes) => (
+                        &bytes.unwrap_or_default()[offset as usize..end.min(offset + PIECE) as usize],
+                        offset,
+                    ),
+                };
+                let until = end.min(start + piece.len() as u64);
+                sink(index, &piece[(offset - start) as usize..(until - start) as usize])?;
+                offset = until;
+            }
+        }
+        Ok(())
+    }
+
+    /// What a device would answer for each of the spans.
+    pub fn fingerprints(&self, device: usize, spans: &[Span]) -> Result<Vec<u128>> {
+        let key = |span: &Span| (span.address, span.bytes);
+        let prints = self.prints.lock();
+        if let Some(known) = spans.iter().map(|span| prints.get(&key(span)).copied()).collect() {
+            return Ok(known);
+        }
+        drop(prints);
+        let mut sums: Vec<HostFingerprint> = spans.iter().map(|_| HostFingerprint::default()).collect();
+        self.read(device, spans, &mut |index, piece| {
+            sums[index].add(piece);
+            Ok(())
+        })?;
+        let prints: Vec<u128> = sums.iter().map(HostFingerprint::finish).collect();
+        self.prints.lock().extend(spans.iter().map(key).zip(prints.iter().copied()));
+        Ok(prints)
+    }
+}

@@ -1,0 +1,262 @@
+//! Moving bytes off the devices and back, while their addresses stay: for one evictable scope, or for a suspension.
+//!
+//! Whoever needs a region or room puts a request in [`RoomRequests`](crate::memory::RoomRequests). A worker then
+//! makes a [`plan`] of all the requests, which starts [`moves`], and plans again when each has ended. The states that
+//! a region goes through are described with [`Region`].
+//!
+//! Workers call the driver without a pass. A suspension and the close stop them first.
+
+mod amounts;
+mod copies;
+mod errands;
+mod image;
+mod moves;
+mod parked;
+mod plan;
+mod roster;
+mod spill;
+mod victims;
+
+use std::collections::{HashMap, VecDeque};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+pub(crate) use image::Image;
+pub(crate) use moves::Moved;
+pub(crate) use parked::Parked;
+
+use crate::error::{Detail, Error, Result};
+use crate::gate::Backoff;
+use crate::memory::{Memory, Pager, Pin, Queued, Region, ReliefStage, ResidencyStats, Verdict};
+use amounts::Amounts;
+use copies::HostCopies;
+use moves::Move;
+use roster::Roster;
+
+/// A worker ends after this long with nothing to do.
+const LINGER: Duration = Duration::from_secs(1);
+
+type Observer = Box<dyn Fn(&Moved<'_>) + Send + Sync>;
+
+pub(crate) struct RegionPager {
+    this: Weak<RegionPager>,
+    memory: Arc<Memory>,
+    copies: HostCopies,
+    roster: Roster,
+    /// Held while a plan is made, and while a move takes effect.
+    book: Mutex<Book>,
+    move_ended: Condvar,
+    /// A worker is on its way to make a plan.
+    summoned: AtomicBool,
+    idle_workers: (Mutex<()>, Condvar),
+    observer: OnceLock<Observer>,
+}
+
+/// What one plan leaves to the next.
+#[derive(Default)]
+struct Book {
+    /// Moves that no worker has taken yet, and how many have been taken and have not ended.
+    moves: VecDeque<Move>,
+    running: usize,
+    /// By region: the room that each eviction under way will leave.
+    leaving: HashMap<u64, Amounts>,
+    /// By region: whether each wake under way is from disk.
+    arriving: HashMap<u64, bool>,
+    draining: HashMap<u64, Arc<Region>>,
+    /// An eviction has left pieces mapped, which a wake may not have taken.
+    has_spares: bool,
+    /// By region: its latest move, if that failed.
+    failures: HashMap<u64, Failure>,
+    /// The application is being asked to free memory.
+    relieving: bool,
+    /// The collections asked for since the heaps had counted `leaks`.
+    collections: Backoff,
+    leaks: u64,
+    paused: bool,
+    closed: bool,
+}
+
+struct Failure {
+    at: Instant,
+    error: Error,
+    waking: bool,
+    /// How many in a row.
+    count: u32,
+}
+
+/// Where a region's bytes can be read, for as long as this is kept.
+pub(crate) enum Source {
+    Device { _pin: Pin },
+    Copy(Arc<Image>),
+}
+
+impl RegionPager {
+    pub fn new(memory: Arc<Memory>, spill_to: Option<&Path>) -> Result<Arc<RegionPager>> {
+        let copies = HostCopies::new(memory.clone(), spill_to)?;
+        let pager = Arc::new_cyclic(|this| RegionPager {
+            this: this.clone(),
+            memory,
+            copies,
+            roster: Roster::default(),
+            book: Mutex::default(),
+            move_ended: Condvar::new(),
+            summoned: AtomicBool::new(false),
+            idle_workers: Default::default(),
+            observer: OnceLock::new(),
+        });
+        pager.memory.shared.requests.set_pager(Arc::downgrade(&pager) as Weak<_>);
+        Ok(pager)
+    }
+
+    /// Sets who hears of each move. It must not block.
+    #[cfg(feature = "jvm")]
+    pub fn observe(&self, observer: impl Fn(&Moved<'_>) + Send + Sync + 'static) {
+        let _ = self.observer.set(Box::new(observer));
+    }
+
+    /// For someone who keeps writers out. `None` if the region has closed and its copy has gone.
+    pub fn source(&self, region: &Arc<Region>) -> Option<Source> {
+        loop {
+            // Between the two it can arrive, and lose its copy.
+            let source = region
+                .pin_to_read()
+                .map(|pin| Source::Device { _pin: pin })
+                .or_else(|| self.copies.of_absent(region).map(Source::Copy));
+            if source.is_some() || region.status().ended {
+                return source;
+            }
+        }
+    }
+
+    /// The sum over every region there has been.
+    pub fn stats(&self) -> ResidencyStats {
+        self.follow_news();
+        self.roster.stats()
+    }
+
+    /// Takes in the regions that have been made, and lets go of those that have ended.
+    pub fn follow_news(&self) {
+        for ended in self.roster.follow(&self.memory.shared.requests) {
+            self.copies.forget(&ended);
+        }
+    }
+
+    /// Called many times a second. Freed buffers and timeouts reach the requests only here.
+    pub fn tick(&self) {
+        if !self.memory.shared.requests.is_empty() {
+            self.review();
+        }
+    }
+
+    fn serve(this: &Weak<RegionPager>) {
+        while let Some(pager) = this.upgrade().filter(|pager| pager.work()) {
+            let (lock, summons) = &pager.idle_workers;
+            if summons.wait_for(&mut lock.lock(), LINGER).timed_out() {
+                return;
+            }
+        }
+    }
+
+    /// Plans and moves until there is nothing to do. Returns false once closed.
+    fn work(&self) -> bool {
+        loop {
+            let mut book = self.book.lock();
+            self.summoned.store(false, SeqCst);
+            let changed = self.plan(&mut book);
+            let (next, more, closed) = (book.moves.pop_front(), !book.moves.is_empty(), book.closed);
+            book.running += usize::from(next.is_some());
+            drop(book);
+            if more {
+                self.review();
+            }
+            changed.into_iter().for_each(Waker::wake);
+            match next {
+                Some(next) => self.carry_out(next),
+                None => return !closed,
+            }
+        }
+    }
+
+    /// Asks the application to free memory for a request that no eviction can meet. Its listener may take long, or
+    /// close the runtime, so nothing waits for this thread.
+    fn start_relief(&self, book: &mut Book, request: &Arc<Queued>) {
+        let (this, own) = (self.this.clone(), request.clone());
+        let relieve = move || {
+            let Some(pager) = this.upgrade() else { return };
+            let (gate, mut step) = (&pager.memory.shared.gate, Some(0));
+            gate.release_scratch();
+            while let Some(next) = step {
+                let changed = pager.plan(&mut pager.book.lock());
+                pager.review();
+                changed.into_iter().for_each(Waker::wake);
+                let verdict = own.progress.lock().verdict.clone();
+                let Verdict::Short(error) = verdict else { break };
+                let Detail::Shortage { device, bytes } = error.detail() else { break };
+                let relieve =
+                    std::panic::AssertUnwindSafe(|| gate.embedder().relieve(device, bytes, next, true));
+                step = std::panic::catch_unwind(relieve).unwrap_or(None);
+            }
+            own.progress.lock().relief = ReliefStage::Asked;
+            pager.book.lock().relieving = false;
+            pager.review();
+        };
+        request.progress.lock().relief = ReliefStage::Asking;
+        book.relieving = std::thread::Builder::new().name("ctxpool-relief".into()).spawn(relieve).is_ok();
+        if !book.relieving {
+            request.progress.lock().relief = ReliefStage::Asked;
+        }
+    }
+
+    /// Starts no more moves, and waits for those under way.
+    fn pause(&self) {
+        let mut book = self.book.lock();
+        book.paused = true;
+        book.draining.drain().for_each(|(_, region)| region.set_draining(false));
+        while let Some(next) = book.moves.pop_front() {
+            book.running += 1;
+            parking_lot::MutexGuard::unlocked(&mut book, || self.carry_out(next));
+        }
+        self.move_ended.wait_while(&mut book, |book| book.running > 0);
+    }
+
+    fn unpause(&self) {
+        self.book.lock().paused = false;
+        self.tick();
+    }
+
+    /// Fails every request, and gives up the copies. The gate is closed.
+    pub fn close(&self) {
+        self.book.lock().closed = true;
+        self.pause();
+        self.work();
+        self.idle_workers.1.notify_all();
+        self.roster.clear();
+        self.copies.close();
+    }
+}
+
+impl Pager for RegionPager {
+    fn review(&self) {
+        if !self.summoned.swap(true, SeqCst) && !self.idle_workers.1.notify_one() {
+            let this = self.this.clone();
+            let worker = std::thread::Builder::new()
+                .name("ctxpool-pager".into())
+                .spawn(move || RegionPager::serve(&this));
+            // The next tick tries again.
+            if worker.is_err() {
+                self.summoned.store(false, SeqCst);
+            }
+        }
+    }
+
+    fn make_host_room(&self, bytes: u64) {
+        if let Err(error) = self.copies.make_room(bytes) {
+            log::warn!("{error}");
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! One region's way off the devices, and its way back.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::copies::RegionCopy;
+use super::image::Runs;
+use super::{Book, Failure, Image, RegionPager};
+use crate::backend::Span;
+use crate::error::{Error, Result, err};
+use crate::memory::{Copier, Departure, Exposure, Placement, Region, Residency, Transit};
+
+pub(super) enum Move {
+    Evict(Arc<Region>, Departure),
+    Wake(Arc<Region>, Vec<Transit>),
+}
+
+/// A move that has ended well.
+pub(crate) struct Moved<'a> {
+    pub scope: &'a str,
+    pub from: Residency,
+    pub to: Residency,
+    pub bytes: u64,
+    pub elapsed: Duration,
+}
+
+impl RegionPager {
+    pub(super) fn carry_out(&self, next: Move) {
+        let (region, waking, outcome) = match next {
+            Move::Evict(region, departure) => (region.clone(), false, self.evict(&region, departure, false)),
+            Move::Wake(region, transits) => (region.clone(), true, self.wake(&region, transits)),
+        };
+        let mut book = self.book.lock();
+        let earlier = book.failures.remove(&region.id).filter(|failure| failure.waking == waking);
+        if let Err(error) = outcome {
+            log::warn!("{error}");
+            let count = earlier.map_or(1, |failure| failure.count + 1);
+            book.failures.insert(region.id, Failure { at: Instant::now(), error, waking, count });
+        }
+        book.running -= 1;
+        self.move_ended.notify_all();
+    }
+
+    pub(super) fn transits(&self, region: &Region) -> Vec<Transit> {
+        self.memory.open_heaps().filter_map(|heap| heap.begin_transit(region)).collect()
+    }
+
+    /// Ends a region's leaving. Its memory is let go only once a copy is safe.
+    pub(super) fn evict(&self, region: &Arc<Region>, departure: Departure, forced: bool) -> Result<()> {
+        let (began, transits) = (Instant::now(), self.transits(region));
+        let copied = unwinding(|| self.save(region, &departure, &placements(&transits)));
+        let mut book = self.book.lock();
+        let left = region.end_leaving(copied.as_ref().ok().copied(), forced);
+        if left {
+            transits.iter().for_each(Transit::abandon);
+        }
+        self.end_move(&mut book, region, transits);
+        drop(book);
+        if left {
+            self.report(region, Residency::Device, began);
+        }
+        copied
+            .map(drop)
+            .map_err(|error| error.during(format_args!("scope {:?} cannot leave the device", region.name())))
+    }
+
+    /// Sees that the region has a copy of what it holds now, and returns how many bytes that took.
+    fn save(&self, region: &Arc<Region>, departure: &Departure, placements: &[Placement]) -> Result<u64> {
+        let (driver, copier) = (&self.memory.shared.driver, Copier::new(&self.memory));
+        departure.marks.synchronize()?;
+        if departure.exposure == Exposure::Unordered {
+            placements.iter().try_for_each(|placement| driver.synchronize_device(placement.device))?;
+        }
+        // Nothing counts the writes through a raw pointer.
+        let print = |Placement { device, runs, .. }: &Placement| {
+            let prints = driver.fingerprint(copier.stream(*device)?.raw(), &[&runs[..]])?;
+            Ok((runs.clone(), prints[0]))
+        };
+        let exposed =
+            placements.iter().filter(|it| departure.exposure != Exposure::None && !it.runs.is_empty());
+        let prints: Vec<(Vec<Span>, u128)> = exposed.map(print).collect::<Result<_>>()?;
+        let is_current =
+            |copy: &RegionCopy| !departure.dirty && copy.prints == prints && copy.image.is_intact();
+        let stale = match self.copies.take_unless(region, is_current) {
+            Ok(()) => return Ok(0),
+            Err(stale) => stale,
+        };
+        let runs = Runs::of(placements);
+        let body = self.copies.place(region, &runs, stale)?;
+        let image = Image::new(runs, body);
+        image.copy_out(&copier, placements, &mut |_, _| Ok(()))?;
+        let bytes = image.bytes();
+        self.copies.insert(RegionCopy { region: region.clone(), image: Arc::new(image), prints });
+        Ok(bytes)
+    }
+
+    /// Ends a region's arriving. It comes whole, or stays away.
+    pub(super) fn wake(&self, region: &Arc<Region>, mut transits: Vec<Transit>) -> Result<()> {
+        let (began, from, placements) = (Instant::now(), region.residency(), placements(&transits));
+        let outcome = unwinding(|| {
+            let image = self.copies.of_absent(region).ok_or_else(|| region.closed())?;
+            image.copy_in(&Copier::new(&self.memory), &placements, &mut |device, piece| {
+                let transit = transits.iter_mut().find(|transit| transit.placement.device == device);
+                transit.ok_or_else(|| err!(Internal, "device {device} has no part in this wake"))?.map(piece)
+            })
+        });
+        let mut book = self.book.lock();
+        if outcome.is_err() {
+            transits.iter().for_each(Transit::abandon);
+        }
+        region.end_arriving(outcome.is_ok());
+        self.end_move(&mut book, region, transits);
+        drop(book);
+        outcome.map_err(|error| error.during(format_args!("cannot wake scope {:?}", region.name())))?;
+        self.report(region, from, began);
+        Ok(())
+    }
+
+    fn end_move(&self, book: &mut Book, region: &Region, transits: Vec<Transit>) {
+        drop(transits);
+        book.leaving.remove(&region.id);
+        book.arriving.remove(&region.id);
+        book.has_spares = true;
+        if region.status().ended {
+            self.copies.forget(region);
+        }
+    }
+
+    fn report(&self, region: &Region, from: Residency, began: Instant) {
+        if let Some(observer) = self.observer.get() {
+            let bytes = region.shares().iter().map(|(_, share)| share.bytes).sum();
+            observer(&Moved {
+                scope: region.name(),
+                from,
+                to: region.residency(),
+                bytes,
+                elapsed: began.elapsed(),
+            });
+        }
+    }
+}
+
+fn placements(transits: &[Transit]) -> Vec<Placement> {
+    transits.iter().map(|transit| transit.placement.clone()).collect()
+}
+
+/// A move that panics must still end, or its region's callers would wait for ever.
+fn unwinding<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
+}

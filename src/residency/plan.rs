@@ -1,0 +1,468 @@
+//! Deciding who gets room, and which regions move for that.
+//!
+//! # Note: the plan
+//!
+//! Each plan starts afresh and takes the requests in order: the impatient first, then the oldest. A request may evict
+//! only regions that no earlier one needs, and sets aside what it is waiting for, so the first always makes progress
+//! and nobody starves. A later one still goes ahead if there is room for both.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::amounts::Amounts;
+use super::moves::Move;
+use super::{Book, RegionPager};
+use crate::backend::GRANULE;
+use crate::error::{Bytes, Detail, Error, ErrorKind, Result, err};
+use crate::gate::Backoff;
+use crate::memory::{
+    Goal, Heap, Phase, Queued, Region, ReliefStage, RequestTerms, Transit, Verdict, block_size,
+};
+
+/// How many wakes from the host, and how many from disk, run at once for each device. More would only share the bus.
+const WAKES: usize = 2;
+/// A wake that the driver refuses is tried this often, each time with this much more room on the card.
+const WAKE_TRIES: u32 = 3;
+const MARGIN: u64 = 64 << 20;
+/// An acquire that has had its room for this long, and still no context, may be waiting for a call that wants it.
+const UNUSED_FOR: Duration = Duration::from_millis(100);
+/// A wait this long, or half its timeout, may be for the room of leaked buffers.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+
+pub(super) struct Round<'a> {
+    pub pager: &'a RegionPager,
+    pub book: &'a mut Book,
+    /// Regions that an earlier request needs, and those of them that it is waking.
+    pub needed: HashSet<u64>,
+    claimed: HashSet<u64>,
+    /// Regions that an earlier request is sending away.
+    pub doomed: HashMap<u64, Arc<Region>>,
+    /// Someone is waiting for room to appear.
+    contended: bool,
+    /// Spare pieces are about to be used, or else have to go so that the driver has their memory.
+    keeps_spares: bool,
+    frees_spares: bool,
+}
+
+/// The devices' room, measured once in a plan if anyone needs some.
+pub(super) struct Figures {
+    pub measured: Amounts,
+    /// That, less what earlier requests have taken; and the same once the evictions that are planned have ended.
+    pub now: Amounts,
+    pub soon: Amounts,
+    pub unspent: Amounts,
+    /// What reservations and loans will give back.
+    pub passing: Amounts,
+    pub anonymous: Amounts,
+    /// What every region that is not pinned for good would leave, once someone has asked.
+    pub evictable: Option<Amounts>,
+    slack: Vec<u64>,
+    trimmed: bool,
+}
+
+impl RegionPager {
+    /// Returns the wakers of the requests whose verdicts have changed.
+    pub(super) fn plan(&self, book: &mut Book) -> Vec<Waker> {
+        let shared = &self.memory.shared;
+        let queue = in_order(shared.requests.queued());
+        if book.paused && !book.closed {
+            if !queue.is_empty() {
+                shared.gate.demand();
+            }
+            return Vec::new();
+        }
+        self.follow_news();
+        book.failures.retain(|_, failure| queue.iter().any(|request| request.terms.since <= failure.at));
+        let (needed, claimed, doomed) = Default::default();
+        let mut round = Round {
+            pager: self,
+            book,
+            needed,
+            claimed,
+            doomed,
+            contended: false,
+            keeps_spares: false,
+            frees_spares: false,
+        };
+        let mut figures = None;
+        let judge =
+            |request: &Arc<Queued>| round.judge(request, &mut figures).unwrap_or_else(Verdict::Failed);
+        let verdicts: Vec<Verdict> = queue.iter().map(judge).collect();
+        round.finish();
+        let changed = queue.iter().zip(verdicts).filter_map(|(request, verdict)| announce(request, verdict));
+        changed.collect()
+    }
+}
+
+fn in_order(mut queue: Vec<Arc<Queued>>) -> Vec<Arc<Queued>> {
+    let waits = |request: &Arc<Queued>| matches!(request.progress.lock().verdict, Verdict::Waiting);
+    if queue.iter().any(|request| request.terms.goal == Goal::Call && waits(request)) {
+        for request in queue.iter().filter(|request| request.terms.goal == Goal::Lease) {
+            let mut progress = request.progress.lock();
+            if matches!(progress.verdict, Verdict::Met)
+                && progress.met_at.is_some_and(|at| at.elapsed() > UNUSED_FOR)
+            {
+                progress.requeued_at = Some(Instant::now());
+            }
+        }
+    }
+    queue.sort_by_cached_key(|request| {
+        (
+            !request.terms.impatient,
+            request.progress.lock().requeued_at.unwrap_or(request.terms.since),
+            request.id,
+        )
+    });
+    queue
+}
+
+fn announce(request: &Queued, verdict: Verdict) -> Option<Waker> {
+    let (mut progress, is_met) = (request.progress.lock(), matches!(verdict, Verdict::Met));
+    let changed = std::mem::discriminant(&progress.verdict) != std::mem::discriminant(&verdict);
+    if changed {
+        progress.met_at = is_met.then(Instant::now);
+    }
+    (progress.has_waited, progress.verdict) = (progress.has_waited || !is_met, verdict);
+    (changed && !matches!(progress.verdict, Verdict::Waiting)).then(|| request.waker.clone())
+}
+
+impl<'a> Round<'a> {
+    pub fn devices(&self) -> usize {
+        self.pager.memory.devices.len()
+    }
+
+    fn heap(&self, device: usize) -> &'a Arc<Heap> {
+        self.pager.memory.devices[device].heap()
+    }
+
+    fn judge(&mut self, request: &Arc<Queued>, figures: &mut Option<Figures>) -> Result<Verdict> {
+        let (terms, before) = (&request.terms, request.progress.lock().verdict.clone());
+        let regions = &terms.need.regions;
+        match (&before, terms.goal) {
+            (Verdict::Met, Goal::Call) => {
+                // Its call is being tried, and may have taken the room already, so nothing more leaves for it.
+                self.needed.extend(regions.iter().map(|region| region.id));
+                return Ok(before);
+            }
+            (Verdict::Failed(_), _) | (Verdict::Short(_), Goal::Call) => return Ok(before),
+            (Verdict::Met, goal) if goal != Goal::Lease => return Ok(before),
+            _ => {}
+        }
+        self.check(terms)?;
+        if terms.goal == Goal::Evict {
+            return self.judge_eviction(terms);
+        }
+        if let Some(region) = regions.iter().find(|region| self.doomed.contains_key(&region.id)) {
+            return self.held_up(
+                terms,
+                || format!("scope {:?}, which has to leave for an earlier request", region.name()),
+                None,
+            );
+        }
+        self.needed.extend(regions.iter().map(|region| region.id));
+
+        let (mut need, mut absent, mut moving, mut can_start) =
+            (Amounts::zero(self.devices()), Vec::new(), false, true);
+        for region in regions {
+            match region.status().phase {
+                Phase::Resident | Phase::Draining => {}
+                Phase::Arriving => moving = true,
+                _ if self.claimed.contains(&region.id) => moving = true,
+                phase => {
+                    need += &self.size_to_wake(region);
+                    can_start &= phase == Phase::Away;
+                    absent.push(region);
+                }
+            }
+        }
+        if !need.is_zero() || terms.need.room.is_some() {
+            let figures = match figures {
+                Some(figures) => figures,
+                none => none.insert(self.measure()?),
+            };
+            self.add_room(request, figures, &mut need);
+            let unspent = !terms.impatient && (terms.goal != Goal::Call || !absent.is_empty());
+            let wanted = if unspent { need.padded(&figures.unspent) } else { need.clone() };
+            if !absent.is_empty() {
+                self.trim_for(figures, &wanted)?;
+            }
+            if !(can_start && figures.now.covers(&wanted) && figures.soon.covers(&wanted)) {
+                let verdict = self.wait_for_room(request, figures, &need, &wanted, !absent.is_empty())?;
+                if matches!(verdict, Verdict::Waiting) {
+                    figures.soon -= &need;
+                    self.claimed.extend(absent.iter().map(|region| region.id));
+                    self.keeps_spares |= !absent.is_empty();
+                }
+                self.contended = true;
+                return Ok(verdict);
+            }
+            figures.now -= &need;
+            figures.soon -= &need;
+            self.frees_spares |= terms.goal == Goal::Call && absent.is_empty();
+        }
+        self.claimed.extend(absent.iter().map(|region| region.id));
+        if moving || !absent.is_empty() {
+            absent.iter().for_each(|region| self.wake(region));
+            return Ok(Verdict::Waiting);
+        }
+        if terms.goal == Goal::Keep {
+            regions.iter().for_each(|region| region.keep(true));
+        }
+        Ok(Verdict::Met)
+    }
+
+    /// Fails a request that nothing can meet any more.
+    fn check(&self, terms: &RequestTerms) -> Result<()> {
+        let gate = &self.pager.memory.shared.gate;
+        gate.check_not_closed()?;
+        terms.need.room.iter().try_for_each(|&(device, _)| gate.poison().check(device))?;
+        for region in &terms.need.regions {
+            if region.status().ended {
+                return Err(region.closed());
+            }
+            region.shares().iter().try_for_each(|(heap, _)| gate.poison().check(heap.index))?;
+            if let Some(failure) =
+                self.book.failures.get(&region.id).filter(|failure| failure.at >= terms.since)
+            {
+                let tries_again = failure.waking
+                    && failure.error.kind() == ErrorKind::OutOfMemory
+                    && failure.count < WAKE_TRIES;
+                if failure.waking != (terms.goal == Goal::Evict) && !tries_again {
+                    return Err(failure.error.clone());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn judge_eviction(&mut self, terms: &RequestTerms) -> Result<Verdict> {
+        self.pager.memory.shared.requests.set_contended(true);
+        let (mut busy, mut gone) = (None, true);
+        for region in &terms.need.regions {
+            let status = region.status();
+            if status.kept {
+                return Err(err!(
+                    InvalidState,
+                    "scope {:?} is pinned, so it cannot be evicted; unpin it first",
+                    region.name()
+                ));
+            }
+            gone &= status.phase == Phase::Away;
+            if self.needed.contains(&region.id) || !self.send_away(region) {
+                busy = Some(region);
+            }
+        }
+        self.frees_spares |= gone;
+        match busy {
+            _ if gone => Ok(Verdict::Met),
+            Some(region) => {
+                self.held_up(terms, || format!("the leases of scope {:?} to close", region.name()), None)
+            }
+            None => Ok(Verdict::Waiting),
+        }
+    }
+
+    /// For a request that is waiting for someone else to finish, which is the only wait that times out here.
+    pub fn held_up(
+        &mut self,
+        terms: &RequestTerms,
+        what: impl FnOnce() -> String,
+        shortage: Option<(usize, u64)>,
+    ) -> Result<Verdict> {
+        self.contended = true;
+        if terms.goal == Goal::Lease || terms.since.elapsed() < terms.timeout {
+            return Ok(Verdict::Waiting);
+        }
+        let message =
+            format!("timed out after {} ms waiting for {}", terms.since.elapsed().as_millis(), what());
+        let detail = shortage.map_or(Detail::None, |(device, bytes)| Detail::Shortage { device, bytes });
+        Err(match terms.goal {
+            Goal::Call => Error::detailed(ErrorKind::OutOfMemory, message, detail),
+            _ => Error::new(ErrorKind::PoolTimeout, message),
+        })
+    }
+
+    fn size_to_wake(&self, region: &Region) -> Amounts {
+        let mut size = Amounts::of(region, self.devices());
+        if let Some(failure) = self.book.failures.get(&region.id).filter(|failure| failure.waking) {
+            region
+                .shares()
+                .iter()
+                .for_each(|(heap, _)| *size.on_card(heap) += (MARGIN * u64::from(failure.count)) as i64);
+        }
+        size
+    }
+
+    fn add_room(&self, request: &Queued, figures: &mut Figures, need: &mut Amounts) {
+        let Some((device, bytes)) = request.terms.need.room else { return };
+        // An allocation has tried the slack already.
+        let slack = if request.terms.goal == Goal::Lease { figures.slack[device] } else { 0 };
+        let heap = self.heap(device);
+        need.add(heap, block_size(bytes), bytes.saturating_sub(slack).next_multiple_of(GRANULE));
+        if request.terms.distrusts {
+            let least =
+                *request.progress.lock().least_room.get_or_insert(*figures.measured.on_card(heap) + 1);
+            *need.on_card(heap) = least.max(*need.on_card(heap));
+        }
+    }
+
+    fn measure(&self) -> Result<Figures> {
+        let shared = &self.pager.memory.shared;
+        shared.requests.set_contended(true);
+        let [mut measured, mut unspent, mut passing, mut anonymous] =
+            std::array::from_fn(|_| Amounts::zero(self.devices()));
+        let mut slack = vec![0; self.devices()];
+        for heap in (0..self.devices())
+            .filter(|&device| !shared.gate.poison().is_set(device))
+            .map(|device| self.heap(device))
+        {
+            let room = heap.room()?;
+            measured.set(heap, room.under_limit, room.to_map, room.on_card);
+            unspent.add(heap, room.unspent, room.unspent.saturating_sub(room.slack));
+            passing.add(heap, room.passing, room.passing);
+            anonymous.add(heap, room.anonymous, room.anonymous);
+            slack[heap.index] = room.slack;
+        }
+        let (now, mut soon) = (measured.clone(), measured.clone());
+        self.book.leaving.values().for_each(|size| soon += size);
+        Ok(Figures {
+            measured,
+            now,
+            soon,
+            unspent,
+            passing,
+            anonymous,
+            evictable: None,
+            slack,
+            trimmed: false,
+        })
+    }
+
+    /// Gives the driver the plain arenas' empty pieces, before any scope has to leave for want of them.
+    fn trim_for(&self, figures: &mut Figures, wanted: &Amounts) -> Result<()> {
+        if figures.soon.lacks_mapped(wanted) && !std::mem::replace(&mut figures.trimmed, true) {
+            let mut freed = Amounts::zero(self.devices());
+            for heap in self.pager.memory.open_heaps().filter(|heap| figures.slack[heap.index] >= GRANULE) {
+                freed.add(heap, 0, heap.trim_finished()?);
+            }
+            [&mut figures.measured, &mut figures.now, &mut figures.soon]
+                .into_iter()
+                .for_each(|room| *room += &freed);
+        }
+        Ok(())
+    }
+
+    /// The verdict on a request that no eviction can meet. `could_have` is the most room that there could be.
+    pub fn short(
+        &mut self,
+        request: &Arc<Queued>,
+        figures: &Figures,
+        need: &Amounts,
+        mut could_have: Amounts,
+        wakes: bool,
+    ) -> Result<Verdict> {
+        let terms = &request.terms;
+        let (device, bytes) = could_have.shortage(need).or(terms.need.room).unwrap_or_default();
+        let mut error = self.heap(device).no_room(bytes);
+        if terms.impatient && self.pager.memory.shared.names.has_regions() {
+            error = error
+                .during("no idle scope can leave, and a lease that holds room does not wait for a busy one");
+        }
+        if wakes {
+            error = error.during(format_args!("cannot wake {}", names(terms)));
+        }
+        let relief = request.progress.lock().relief;
+        if terms.goal == Goal::Call {
+            return Ok(Verdict::Short(error));
+        }
+        if relief == ReliefStage::Unasked && !self.book.relieving {
+            self.pager.start_relief(self.book, request);
+        }
+        could_have += &figures.anonymous;
+        let (may_pass, waited) = (could_have.covers(need), terms.since.elapsed());
+        if may_pass && waited >= LONG_WAIT.min(terms.timeout / 2) {
+            self.suspect_leaks();
+        }
+        // A reservation alone waits for buffers to be closed. So does a wake, for those of other requests.
+        let gives_up =
+            wakes && (terms.impatient || !may_pass || (terms.goal != Goal::Lease && waited >= terms.timeout));
+        if gives_up && relief == ReliefStage::Asked { Err(error) } else { Ok(Verdict::Short(error)) }
+    }
+
+    /// Fails a request for more than a device could ever hold.
+    pub fn check_possible(&self, terms: &RequestTerms) -> Result<()> {
+        for heap in (0..self.devices()).map(|device| self.heap(device)) {
+            let scopes: u64 =
+                terms.need.regions.iter().map(|region| region.share_on(heap.index).blocks).sum();
+            let more =
+                terms.need.room.filter(|&(device, _)| device == heap.index).map_or(0, |(_, bytes)| bytes);
+            if scopes > 0 && scopes + more > heap.capacity() {
+                let beside =
+                    if more > 0 { format!(", with {} beside it", Bytes(more)) } else { String::new() };
+                return Err(err!(
+                    OutOfMemory,
+                    "device {} can never hold the {} of {}{beside}: its buffers can take {} at most",
+                    heap.index,
+                    Bytes(scopes),
+                    names(terms),
+                    Bytes(heap.capacity())
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn suspect_leaks(&mut self) {
+        let memory = &self.pager.memory;
+        let leaks = memory.open_heaps().map(|heap| heap.leaks()).sum();
+        if std::mem::replace(&mut self.book.leaks, leaks) != leaks {
+            self.book.collections = Backoff::default();
+        }
+        if self.book.collections.is_due() {
+            memory.shared.gate.embedder().collect();
+        }
+    }
+
+    /// Starts a wake for which there is room, unless enough are under way.
+    fn wake(&mut self, region: &Arc<Region>) {
+        self.keeps_spares = true;
+        let from_disk = region.residency() == crate::memory::Residency::Disk;
+        if self.book.arriving.values().filter(|&&other| other == from_disk).count() >= WAKES * self.devices()
+        {
+            return;
+        }
+        let mut transits = self.pager.transits(region);
+        if Transit::admit(&mut transits, region, false) {
+            self.pager.roster.arrive(region);
+            self.book.arriving.insert(region.id, from_disk);
+            self.book.moves.push_back(Move::Wake(region.clone(), transits));
+        } else {
+            // An allocation has taken the room since it was measured.
+            self.contended = true;
+            self.pager.memory.shared.requests.review();
+        }
+    }
+
+    fn finish(self) {
+        let Round { pager, book, mut doomed, .. } = self;
+        for (_, spared) in book.draining.extract_if(|id, _| !doomed.contains_key(id)) {
+            spared.set_draining(false);
+        }
+        doomed.retain(|_, region| region.status().phase == Phase::Draining);
+        book.draining = doomed;
+        pager.memory.shared.requests.set_contended(self.contended);
+        let unused = !self.keeps_spares && book.arriving.is_empty();
+        if book.has_spares && !book.closed && (self.frees_spares || unused) {
+            let dropped = pager.memory.open_heaps().try_for_each(|heap| heap.drop_spares());
+            book.has_spares = dropped
+                .inspect_err(|error| log::debug!("an evicted scope's memory stays mapped: {error}"))
+                .is_err();
+        }
+    }
+}
+
+fn names(terms: &RequestTerms) -> String {
+    crate::gate::Touch::under(terms.need.regions.iter().map(|region| region.prefix.clone())).to_string()
+}
