@@ -156,6 +156,7 @@ final class PoolWait {
   private void end(boolean acquired) {
     pool.waits.remove(this);
     Events.removeWaiter(waiter);
+    event.end();
     if (ticket != 0 && event.shouldCommit()) {
       event.scopes = options.scopes.stream().map(Scope::name).collect(Collectors.joining(","));
       event.pool = pool.name;
