@@ -5,6 +5,7 @@ import java.nio.file.*;
 import java.time.*;
 import java.util.*;
 import java.util.concurrent.*;
+import java.util.concurrent.atomic.*;
 
 abstract class Given {
   GpuRuntime gpu;

@@ -211,3 +211,21 @@ fn closing_the_server_drops_an_operation_that_waits() {
     wait(client).expect(5, &["connection was lost"]);
     eventually(|| !is_held());
 }
+
+#[test]
+fn status_shows_where_each_evictable_scope_is() {
+    let served = Served::on(Backend::Host);
+    let evictable = ctxpool::ScopeOptions::new().evictable(true);
+    let [hot, cold] = ["hot", "cold"].map(|name| served.gpu.scope_with(name, &evictable).unwrap());
+    for scope in [&hot, &cold] {
+        scope.allocate("w", 0, DType::U8, &[4096]).unwrap();
+        scope.evict().unwrap().wait().unwrap();
+    }
+    hot.pin().unwrap().wait().unwrap();
+
+    let status = served.status();
+    let row = |at: usize| ["name", "residency", "bytes", "pinned"].map(|field| status["scopes"][at][field].clone());
+    assert_eq!(json!([row(0), row(1)]), json!([["cold", "host", 4096, false], ["hot", "device", 4096, true]]));
+    assert_eq!([&status["residency"]["evictions"], &status["residency"]["wakes"]], [2, 1]);
+    served.run(&["status"]).expect(0, &["EVICTIONS", "cold", "device (pinned)"]);
+}

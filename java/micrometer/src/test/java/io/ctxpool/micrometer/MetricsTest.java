@@ -21,6 +21,8 @@ import io.ctxpool.NeedsGpu;
 import io.ctxpool.PeriodicCheckpoints;
 import io.ctxpool.PoolOptions;
 import io.ctxpool.PoolTimeoutException;
+import io.ctxpool.Scope;
+import io.ctxpool.ScopeOptions;
 import io.ctxpool.SuspendLevel;
 import io.ctxpool.micrometer.example.PrintMeters;
 import io.micrometer.core.instrument.FunctionTimer;
@@ -109,6 +111,28 @@ class MetricsTest {
       System.gc();
       Thread.sleep(10);
     }
+  }
+
+  @Test
+  void scopeMetersFollowEvictionsAndWakes() {
+    Scope model = gpu.scope("model", ScopeOptions.builder().evictable(true).build());
+    model.allocate("w", 0, DType.U8, 4096);
+    assertEquals(LIMIT - 4096, (long) read("memory.room", "device", "0"));
+    model.evict();
+    assertEquals(0, read("scopes.open", "residency", "device"));
+    assertEquals(4096, read("scopes.size", "residency", "host"));
+    assertEquals(4096, read("scopes.copied"));
+
+    for (int i = 0; i < 3; i++) {
+      pool.acquire(model).close();
+    }
+    model.evict();
+    assertEquals(2, read("scopes.hits"));
+    assertEquals(1, read("scopes.wakes"));
+    assertEquals(2, read("scopes.evictions"));
+    FunctionTimer waits = registry.get("ctxpool.scopes.wait").functionTimer();
+    assertEquals(1, waits.count());
+    assertTrue(waits.totalTime(NANOSECONDS) > 0);
   }
 
   @Test
