@@ -60,7 +60,16 @@ impl World {
             let mut leases = self.leases.lock();
             if admission.admits(&[owner], &touch) {
                 let (callers, touch, age) = ([owner, 0], touch.clone(), Duration::ZERO);
-                leases.push(Holding { owner, name: None, callers, touch, holds_room: false, device: 0, bound: false, age });
+                leases.push(Holding {
+                    owner,
+                    name: None,
+                    callers,
+                    touch,
+                    holds_room: false,
+                    device: 0,
+                    bound: false,
+                    age,
+                });
                 break;
             }
             drop(leases);
@@ -89,7 +98,8 @@ impl World {
 fn explore(runs: usize, threads: &'static [fn(&World)]) {
     let driver = backend::open(&Selection { backend: Backend::Host, ..Selection::default() }).unwrap();
     let world = move || {
-        let (gate, (leases, admissions, working, held)) = (Gate::new(driver.clone(), Arc::new(Quiet)), Default::default());
+        let (gate, (leases, admissions, working, held)) =
+            (Gate::new(driver.clone(), Arc::new(Quiet)), Default::default());
         let world = Arc::new(World { gate, leases, admissions, working, held });
         world.gate.add_lease_source(Arc::downgrade(&world) as _);
         world
@@ -99,14 +109,28 @@ fn explore(runs: usize, threads: &'static [fn(&World)]) {
             let world = world.clone();
             thread::spawn(move || Caller { id, embedded: false }.run(|| body(&world)))
         };
-        (1..).zip(threads).map(spawn).collect::<Vec<_>>().into_iter().for_each(|thread| thread.join().unwrap());
+        (1..)
+            .zip(threads)
+            .map(spawn)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
     };
     model::explore(runs, world, scenario, |world| assert!(world.gate.is_open()));
 }
 
 #[test]
 fn no_call_or_lease_overlaps_a_cut_of_its_scope() {
-    explore(400, &[|it| it.cut("a/", || ()), |it| it.cut("", || ()), |it| it.call("a/"), |it| it.lease("a/", || it.call("a/")), |it| it.call("b/")]);
+    explore(
+        400,
+        &[
+            |it| it.cut("a/", || ()),
+            |it| it.cut("", || ()),
+            |it| it.call("a/"),
+            |it| it.lease("a/", || it.call("a/")),
+            |it| it.call("b/"),
+        ],
+    );
 }
 
 #[test]

@@ -51,7 +51,9 @@ impl World {
 
     fn evict_and_wake(&self) {
         self.region.set_draining(true);
-        let Some(departure) = self.region.begin_leaving(false) else { return self.region.set_draining(false) };
+        let Some(departure) = self.region.begin_leaving(false) else {
+            return self.region.set_draining(false);
+        };
         if departure.dirty {
             self.copy.store(self.on_device.load(SeqCst), SeqCst);
         }
@@ -69,7 +71,8 @@ impl World {
 fn explore(threads: &'static [fn(&World)], check: fn(&World)) {
     let evictions = Arc::new(AtomicU64::new(0));
     let world = || {
-        let (region, (on_device, copy, writes)) = (Region::new("a/".into(), Arc::default()), Default::default());
+        let (region, (on_device, copy, writes)) =
+            (Region::new("a/".into(), Arc::default()), Default::default());
         Arc::new(World { region, mapped: AtomicBool::new(true), on_device, copy, writes })
     };
     let scenario = move |world: &Arc<World>| {
@@ -92,10 +95,20 @@ fn explore(threads: &'static [fn(&World)], check: fn(&World)) {
 
 #[test]
 fn a_region_never_leaves_under_a_pin_and_never_loses_a_write() {
-    explore(&[|it| (0..4).for_each(|_| it.evict_and_wake()), World::lease, |it| (0..2).for_each(|_| _ = it.write()), World::read], |_| ());
+    explore(
+        &[
+            |it| (0..4).for_each(|_| it.evict_and_wake()),
+            World::lease,
+            |it| (0..2).for_each(|_| _ = it.write()),
+            World::read,
+        ],
+        |_| (),
+    );
 }
 
 #[test]
 fn a_closed_region_ends_with_its_last_lease() {
-    explore(&[World::evict_and_wake, World::lease, World::lease, |it| it.region.close(Vec::new())], |it| assert!(it.region.status().ended));
+    explore(&[World::evict_and_wake, World::lease, World::lease, |it| it.region.close(Vec::new())], |it| {
+        assert!(it.region.status().ended)
+    });
 }

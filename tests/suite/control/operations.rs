@@ -224,8 +224,12 @@ fn status_shows_where_each_evictable_scope_is() {
     hot.pin().unwrap().wait().unwrap();
 
     let status = served.status();
-    let row = |at: usize| ["name", "residency", "bytes", "pinned"].map(|field| status["scopes"][at][field].clone());
-    assert_eq!(json!([row(0), row(1)]), json!([["cold", "host", 4096, false], ["hot", "device", 4096, true]]));
+    let row =
+        |at: usize| ["name", "residency", "bytes", "pinned"].map(|field| status["scopes"][at][field].clone());
+    assert_eq!(
+        json!([row(0), row(1)]),
+        json!([["cold", "host", 4096, false], ["hot", "device", 4096, true]])
+    );
     assert_eq!([&status["residency"]["evictions"], &status["residency"]["wakes"]], [2, 1]);
     served.run(&["status"]).expect(0, &["EVICTIONS", "cold", "device (pinned)"]);
 }

@@ -29,7 +29,9 @@ fn the_least_recently_used_leaves_and_any_use_brings_it_back(backend: Backend) {
     let _plain = rig.device(0).unwrap().allocate(DType::U8, &[2 * SIZE]).unwrap();
     assert_eq!(places(&models), [Host; 3]);
     drop(_plain);
-    [("m0/w", 1), ("m1/w", 1), ("m2/w", 2)].into_iter().for_each(|(name, seed)| rig.expect(name, &noise(seed, MIB)));
+    [("m0/w", 1), ("m1/w", 1), ("m2/w", 2)]
+        .into_iter()
+        .for_each(|(name, seed)| rig.expect(name, &noise(seed, MIB)));
 }
 
 fn an_unchanged_scope_leaves_with_no_copy_and_hands_its_memory_on(backend: Backend) {
@@ -216,7 +218,8 @@ fn leases_that_name_the_same_scopes_in_either_order_cannot_deadlock() {
             let (rig, pair) = (&rig, pair.map(|at| &models[at]));
             threads.spawn(move || {
                 for _ in 0..30 {
-                    let _ctx = rig.acquire(&AcquireOptions::new().scopes(&pair).reserve_bytes(SIZE / 4)).unwrap();
+                    let _ctx =
+                        rig.acquire(&AcquireOptions::new().scopes(&pair).reserve_bytes(SIZE / 4)).unwrap();
                     assert_eq!(pair.map(Scope::residency), [Device; 2]);
                     rig.device(0).unwrap().allocate(DType::U8, &[SIZE / 4]).unwrap();
                 }
@@ -265,10 +268,12 @@ fn a_closed_scope_serves_its_leases_and_waiters_and_frees_its_name_at_once() {
 
 #[test]
 fn a_scope_on_two_devices_moves_whole_and_keeps_its_peers() {
-    let rig = Rig::with(Runtime::builder().backend(Backend::Host).host_devices(2).memory_limit(SIZE + SIZE / 2));
+    let rig =
+        Rig::with(Runtime::builder().backend(Backend::Host).host_devices(2).memory_limit(SIZE + SIZE / 2));
     rig.enable_peer_access(0, 1).unwrap();
     let (wide, other) = (rig.evictable("wide"), rig.evictable("other"));
-    let [near, far] = [(0, "wide/near"), (1, "wide/far")].map(|(device, name)| rig.put_on(device, name, &noise(device as u64, MIB)));
+    let [near, far] = [(0, "wide/near"), (1, "wide/far")]
+        .map(|(device, name)| rig.put_on(device, name, &noise(device as u64, MIB)));
     rig.put_on(1, "other/w", &noise(2, MIB));
     assert_eq!((wide.residency(), rig.device(0).unwrap().used_bytes()), (Host, 0));
     assert_eq!(rig.acquire(&naming(&other)).unwrap().device().index(), 1);
@@ -296,14 +301,25 @@ fn poison_and_a_close_end_every_wait_for_room() {
     for closes in [false, true] {
         let rig = Rig::with(holding(1, Backend::Host).set("acquireTimeout", "1h"));
         let [away, busy] = rig.models();
-        let (_held, buffer, ctx) = (rig.hold(&naming(&busy)), away.buffer("w").unwrap(), rig.hold(&AcquireOptions::new()));
+        let (_held, buffer, ctx) =
+            (rig.hold(&naming(&busy)), away.buffer("w").unwrap(), rig.hold(&AcquireOptions::new()));
         std::thread::scope(|threads| {
             let prefetch = away.prefetch().unwrap();
-            let waiters = [threads.spawn(|| rig.acquire(&naming(&away)).map(drop)), threads.spawn(|| ctx.zero(&buffer))];
+            let waiters = [
+                threads.spawn(|| rig.acquire(&naming(&away)).map(drop)),
+                threads.spawn(|| ctx.zero(&buffer)),
+            ];
             eventually(|| rig.pool.stats().waiting == 1);
-            if closes { rig.close().unwrap() } else { rig.faults.poison(0) }
+            if closes {
+                rig.close().unwrap()
+            } else {
+                rig.faults.poison(0)
+            }
             for outcome in waiters.map(|waiter| waiter.join().unwrap()).into_iter().chain([prefetch.wait()]) {
-                assert_eq!(outcome.unwrap_err().kind(), if closes { ErrorKind::InvalidState } else { ErrorKind::Fatal });
+                assert_eq!(
+                    outcome.unwrap_err().kind(),
+                    if closes { ErrorKind::InvalidState } else { ErrorKind::Fatal }
+                );
             }
         });
     }

@@ -15,7 +15,8 @@ fn within(timeout: Duration) -> CheckpointOptions {
 
 fn operations_wait_for_their_own_scopes_work_and_not_for_anothers(backend: Backend) {
     let (rig, directory) = (Rig::on(backend), in_memory());
-    let (small, busy, file) = (rig.scope("small").unwrap(), rig.scope("busy").unwrap(), directory.path().join("model"));
+    let (small, busy, file) =
+        (rig.scope("small").unwrap(), rig.scope("busy").unwrap(), directory.path().join("model"));
     let (source, target) = (rig.put("source", &[2; 64]), rig.put("small/w", &[1; 64]));
     small.checkpoint(&directory).unwrap();
     small.restore(&directory).unwrap();
@@ -73,7 +74,8 @@ impl Checkpointable for Blocking {
 fn a_cut_that_is_waiting_or_held_holds_up_only_related_scopes() {
     let (rig, directory) = (Rig::on(Backend::Host), in_memory());
     let [waiting, held, free] = ["p/waiting", "p/held", "p/free"].map(|name| rig.scope(name).unwrap());
-    let (blocking, path) = (Arc::new(Blocking(std::sync::Barrier::new(2))), |name: &str| directory.path().join(name));
+    let (blocking, path) =
+        (Arc::new(Blocking(std::sync::Barrier::new(2))), |name: &str| directory.path().join(name));
     held.register("state", blocking.clone()).unwrap();
     let lease = rig.hold(&naming(&waiting));
     std::thread::scope(|threads| {
@@ -87,8 +89,16 @@ fn a_cut_that_is_waiting_or_held_holds_up_only_related_scopes() {
         free.checkpoint(path("free")).unwrap();
         free.restore(path("free")).unwrap();
         let parent = rig.scope("p").unwrap();
-        assert_fails(parent.checkpoint_with(path("p"), &within(BRIEF)), ErrorKind::Checkpoint, "of one around or inside it");
-        assert_fails(held.export_with(path("file"), &within(BRIEF)), ErrorKind::Checkpoint, "an earlier checkpoint");
+        assert_fails(
+            parent.checkpoint_with(path("p"), &within(BRIEF)),
+            ErrorKind::Checkpoint,
+            "of one around or inside it",
+        );
+        assert_fails(
+            held.export_with(path("file"), &within(BRIEF)),
+            ErrorKind::Checkpoint,
+            "an earlier checkpoint",
+        );
         blocking.0.wait();
         drop(lease);
     });
@@ -104,7 +114,11 @@ fn a_timeout_covers_the_scopes_queued_work() {
     let _work = keep_busy(&rig, &ctx, 60);
     ctx.zero(&buffer).unwrap();
     drop(ctx);
-    assert_fails(scope.checkpoint_with(&directory, &within(Duration::ZERO)), ErrorKind::Checkpoint, "queued on the device");
+    assert_fails(
+        scope.checkpoint_with(&directory, &within(Duration::ZERO)),
+        ErrorKind::Checkpoint,
+        "queued on the device",
+    );
     let brief = RestoreOptions::new().timeout(Duration::ZERO);
     assert_fails(scope.restore_with(&directory, &brief), ErrorKind::Checkpoint, "queued on the device");
     rig.expect("a/w", &[0]);
@@ -132,14 +146,16 @@ fn a_restore_reads_its_files_while_work_goes_on() {
 
 #[test]
 fn a_lease_that_needs_a_waiting_restores_memory_gets_it() {
-    let (rig, directory) = (Rig::with(Runtime::builder().backend(Backend::Host).memory_limit(8 * SIZE)), in_memory());
+    let (rig, directory) =
+        (Rig::with(Runtime::builder().backend(Backend::Host).memory_limit(8 * SIZE)), in_memory());
     rig.put("w", &noise(1, 4 * MIB));
     rig.checkpoint(&directory).unwrap();
     let ctx = rig.lease(0);
     ctx.zero(&rig.buffer("w").unwrap()).unwrap();
     std::thread::scope(|threads| {
         threads.spawn(|| rig.restore(&directory).unwrap());
-        let is_cutting = || rig.pool.try_acquire(&Owner::new("probe"), &AcquireOptions::new()).unwrap().is_none();
+        let is_cutting =
+            || rig.pool.try_acquire(&Owner::new("probe"), &AcquireOptions::new()).unwrap().is_none();
         threads.spawn(move || eventually(is_cutting)).join().unwrap();
         ctx.device().allocate(DType::U8, &[4 * SIZE]).unwrap();
         drop(ctx);
@@ -166,7 +182,13 @@ fn overlapping_cuts_do_not_starve_a_lease_that_names_no_scope() {
     for index in 0..12 {
         let scope = rig.scope(&format!("s{index}")).unwrap();
         scope.register("state", Arc::new(Slow)).unwrap();
-        scope.checkpoint_every(directory.path().join(scope.name()), Duration::from_micros(1), &CheckpointOptions::new()).unwrap();
+        scope
+            .checkpoint_every(
+                directory.path().join(scope.name()),
+                Duration::from_micros(1),
+                &CheckpointOptions::new(),
+            )
+            .unwrap();
         std::thread::sleep(Duration::from_millis(2));
     }
     for _ in 0..5 {
@@ -185,7 +207,9 @@ fn a_thousand_scopes_that_fall_due_together_are_all_saved() {
     let periodic = |scope: &Scope| {
         scope.allocate("w", 0, DType::U8, &[16]).unwrap();
         let period = due.saturating_duration_since(Instant::now()).max(Duration::from_millis(500));
-        scope.checkpoint_every(directory.path().join(scope.name()), period, &CheckpointOptions::new()).unwrap()
+        scope
+            .checkpoint_every(directory.path().join(scope.name()), period, &CheckpointOptions::new())
+            .unwrap()
     };
     let timers: Vec<_> = scopes.iter().map(periodic).collect();
     eventually(|| timers.iter().all(|timer| timer.latest().is_some()));

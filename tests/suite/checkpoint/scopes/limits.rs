@@ -2,7 +2,10 @@
 
 use super::*;
 
-on_both!(scattered_survivors_never_take_more_than_the_mapped_limit, scopes_are_evicted_to_keep_to_the_mapped_limit_or_the_card);
+on_both!(
+    scattered_survivors_never_take_more_than_the_mapped_limit,
+    scopes_are_evicted_to_keep_to_the_mapped_limit_or_the_card
+);
 
 fn scattered_survivors_never_take_more_than_the_mapped_limit(backend: Backend) {
     let rig = Rig::with(Runtime::builder().backend(backend).devices(&[0]).mapped_limit(64 * SIZE));
@@ -51,9 +54,13 @@ fn idle_contexts_scratch_goes_before_an_allocation_fails() {
 fn a_reservation_evicts_and_then_asks_the_application_until_it_fits() {
     let spare = Arc::new(std::sync::Mutex::new(Vec::<Buffer>::new()));
     let own = spare.clone();
-    let rig = Rig::with(holding(4, Backend::Host).on_memory_pressure(move |_, _| drop(own.lock().unwrap().pop())));
+    let rig =
+        Rig::with(holding(4, Backend::Host).on_memory_pressure(move |_, _| drop(own.lock().unwrap().pop())));
     let [model] = rig.models();
-    spare.lock().unwrap().extend((0..3).map(|_| rig.device(0).unwrap().allocate(DType::U8, &[SIZE]).unwrap()));
+    spare
+        .lock()
+        .unwrap()
+        .extend((0..3).map(|_| rig.device(0).unwrap().allocate(DType::U8, &[SIZE]).unwrap()));
     let left_after = |bytes| {
         drop(rig.acquire(&AcquireOptions::new().reserve_bytes(bytes)).unwrap());
         (model.residency(), spare.lock().unwrap().len())

@@ -27,8 +27,13 @@ struct Subject {
 fn any_mix_of_operations_keeps_every_scopes_content(backend: Backend) {
     for seed in 0..4 {
         let folder = in_memory();
-        let builder = Runtime::builder().backend(backend).devices(&[0]).memory_limit(THREADS * 4 * LARGEST as u64);
-        let rig = Rig::with(if seed % 2 == 0 { builder } else { builder.host_memory_limit(SIZE).spill_to(&folder) });
+        let builder =
+            Runtime::builder().backend(backend).devices(&[0]).memory_limit(THREADS * 4 * LARGEST as u64);
+        let rig = Rig::with(if seed % 2 == 0 {
+            builder
+        } else {
+            builder.host_memory_limit(SIZE).spill_to(&folder)
+        });
         std::thread::scope(|threads| {
             for thread in 0..THREADS {
                 let rig = &rig;
@@ -45,7 +50,8 @@ fn any_mix_of_operations_keeps_every_scopes_content(backend: Backend) {
 fn run(rig: &Rig, seed: u64) {
     let mut random = StdRng::seed_from_u64(seed);
     let open = |index: usize| rig.evictable(&format!("t{seed}/{index}"));
-    let subject = |index| Subject { scope: open(index), content: Content::new(), saved: None, directory: in_memory() };
+    let subject =
+        |index| Subject { scope: open(index), content: Content::new(), saved: None, directory: in_memory() };
     let mut subjects: Vec<Subject> = (0..6).map(subject).collect();
     for _ in 0..250 {
         let (index, slot) = (random.random_range(0..subjects.len()), random.random_range(0..3));
@@ -75,7 +81,8 @@ fn run(rig: &Rig, seed: u64) {
                 (*scope, *content) = (open(index), Content::new());
             }
             19 if random.random_ratio(1, 3) => {
-                rig.suspend_with(SuspendLevel::Memory, &SuspendOptions::new().resume_on_demand(true)).unwrap();
+                rig.suspend_with(SuspendLevel::Memory, &SuspendOptions::new().resume_on_demand(true))
+                    .unwrap();
                 if random.random() {
                     scope.export(directory.path().join("exported")).unwrap();
                 }

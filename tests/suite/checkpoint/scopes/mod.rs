@@ -41,7 +41,9 @@ impl Rig {
 
     /// A lease of a new owner, that no thread counts as its own until one uses it.
     fn hold(&self, options: &AcquireOptions) -> Lease {
-        std::thread::scope(|threads| threads.spawn(|| self.pool.acquire_with(&Owner::new("holder"), options).unwrap()).join().unwrap())
+        std::thread::scope(|threads| {
+            threads.spawn(|| self.pool.acquire_with(&Owner::new("holder"), options).unwrap()).join().unwrap()
+        })
     }
 
     fn acquire(&self, options: &AcquireOptions) -> Result<Lease> {

@@ -10,12 +10,18 @@ fn an_evicted_scope_is_saved_from_its_copy(backend: Backend) {
     for place in [Host, Disk] {
         let (directory, limit) = (in_memory(), if place == Host { 1 << 30 } else { 0 });
         let path = |name: &str| directory.path().join(name);
-        let rig = Rig::with(Runtime::builder().backend(backend).host_memory_limit(limit).spill_to(path("spill")));
+        let rig =
+            Rig::with(Runtime::builder().backend(backend).host_memory_limit(limit).spill_to(path("spill")));
         let (model, sizes) = (rig.evictable("m"), [0, 3, 3 * MIB + 5, 70_000]);
-        let addresses = sizes.map(|size| rig.put(&format!("m/{size}"), &noise(size as u64, size)).address().unwrap());
+        let addresses =
+            sizes.map(|size| rig.put(&format!("m/{size}"), &noise(size as u64, size)).address().unwrap());
         let first = model.checkpoint(path("saved")).unwrap();
         evict(&model);
-        assert_eq!(model.checkpoint(path("saved")).unwrap().bytes_written, 0, "the copy has the same fingerprints");
+        assert_eq!(
+            model.checkpoint(path("saved")).unwrap().bytes_written,
+            0,
+            "the copy has the same fingerprints"
+        );
         assert_eq!(model.checkpoint(path("afresh")).unwrap().bytes_written, first.bytes);
         model.export(path("file")).unwrap();
         assert_eq!((model.residency(), model.residency_stats().wakes), (place, 0));
@@ -26,7 +32,9 @@ fn an_evicted_scope_is_saved_from_its_copy(backend: Backend) {
         rig.evictable("loaded").load(path("file"), 0).unwrap();
         for (size, address) in sizes.into_iter().zip(addresses) {
             assert_eq!(rig.buffer(&format!("restored/{size}")).unwrap().address().unwrap(), address);
-            ["restored", "loaded"].iter().for_each(|scope| rig.expect(&format!("{scope}/{size}"), &noise(size as u64, size)));
+            ["restored", "loaded"]
+                .iter()
+                .for_each(|scope| rig.expect(&format!("{scope}/{size}"), &noise(size as u64, size)));
         }
     }
 }

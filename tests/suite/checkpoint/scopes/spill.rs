@@ -25,7 +25,11 @@ fn the_coldest_copies_go_to_disk_and_come_back_whole(backend: Backend) {
     // The limit covers all pinned memory, and the application's comes before copies.
     let pinned = rig.device(0).unwrap().allocate_pinned(2 * SIZE).unwrap();
     assert_eq!(places(&models), [Disk, Disk, Disk, Disk, Device]);
-    assert_fails(rig.device(0).unwrap().allocate_pinned(1), ErrorKind::OutOfMemory, "hostMemoryLimit is 2 MiB");
+    assert_fails(
+        rig.device(0).unwrap().allocate_pinned(1),
+        ErrorKind::OutOfMemory,
+        "hostMemoryLimit is 2 MiB",
+    );
     drop(pinned);
     (0..5).chain(0..5).for_each(|seed| rig.expect(&format!("m{seed}/w"), &noise(seed, MIB)));
     models.iter().for_each(|model| model.close().unwrap());
@@ -55,7 +59,11 @@ fn with_a_full_host_and_no_folder_nothing_leaves_and_the_error_says_why() {
     let rig = Rig::with(holding(1, Backend::Host).host_memory_limit(SIZE / 2));
     let [model] = rig.models();
     assert_fails(model.evict().unwrap().wait(), ErrorKind::OutOfMemory, "or set spillTo");
-    assert_fails(rig.allocate("more", 0, DType::U8, &[SIZE]), ErrorKind::OutOfMemory, "hostMemoryLimit is 512 KiB");
+    assert_fails(
+        rig.allocate("more", 0, DType::U8, &[SIZE]),
+        ErrorKind::OutOfMemory,
+        "hostMemoryLimit is 512 KiB",
+    );
     assert_eq!(model.residency(), Device);
     rig.expect("m0/w", &noise(0, MIB));
 }
@@ -67,7 +75,9 @@ fn a_full_or_vanished_folder_keeps_the_scope_on_the_device() {
     let rig = Rig::with(holding(1, Backend::Host).host_memory_limit(0).spill_to(&folder));
     let [model] = rig.models();
     for step in ["create", "write", "sync"] {
-        let full = move |action: &str, _: &Path| if action == step { Err(std::io::ErrorKind::StorageFull.into()) } else { Ok(()) };
+        let full = move |action: &str, _: &Path| {
+            if action == step { Err(std::io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+        };
         let _full = inject(&folder, full);
         assert_fails(model.evict().unwrap().wait(), ErrorKind::Driver, "free some space");
         assert_fails(rig.allocate("more", 0, DType::U8, &[SIZE]), ErrorKind::Driver, "\"m0\" cannot leave");
@@ -96,7 +106,11 @@ fn a_damaged_file_never_wakes_and_is_never_saved() {
         let rig = Rig::with(holding(1, Backend::Host).host_memory_limit(0).spill_to(&folder));
         let [damaged, _] = rig.models();
         damage(&spill_files(folder.path())[0]);
-        assert_fails(rig.acquire(&naming(&damaged)), ErrorKind::Driver, "cannot wake scope \"m0\": its spill file is damaged");
+        assert_fails(
+            rig.acquire(&naming(&damaged)),
+            ErrorKind::Driver,
+            "cannot wake scope \"m0\": its spill file is damaged",
+        );
         assert_fails(rig.lease(0).zero(&damaged.buffer("w").unwrap()), ErrorKind::Driver, "damaged");
         assert_fails(rig.checkpoint(&directory), ErrorKind::Driver, "damaged");
         assert_eq!((damaged.residency(), numbers(&directory)), (Disk, vec![]));

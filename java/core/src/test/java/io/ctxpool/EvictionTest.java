@@ -52,7 +52,8 @@ class EvictionTest extends RuntimeFixture {
   }
 
   @Test
-  void twelveModelsAreServedFromRoomForFourWithNoFailureAndNoCollection(@TempDir Path folder) throws Exception {
+  void twelveModelsAreServedFromRoomForFourWithNoFailureAndNoCollection(@TempDir Path folder)
+      throws Exception {
     holding(4, oneDevice());
     List<Scope> models = new ArrayList<>();
     for (int i = 0; i < 12; i++) {
@@ -96,7 +97,10 @@ class EvictionTest extends RuntimeFixture {
     try (Lease ctx = pool.acquire(AcquireOptions.builder().reserveBytes(MIB).build())) {
       assertEquals(MIB + MIB / 2 - 1024, gpu.device(0).memoryStats().roomBytes());
     }
-    assertFails(IllegalArgumentException.class, () -> gpu.scope("plain", EVICTABLE), "\"plain\" is open already");
+    assertFails(
+        IllegalArgumentException.class,
+        () -> gpu.scope("plain", EVICTABLE),
+        "\"plain\" is open already");
     assertFails(IllegalStateException.class, gpu.scope("plain")::evict, "not evictable");
   }
 
@@ -107,11 +111,16 @@ class EvictionTest extends RuntimeFixture {
     Scope second = model("second", 2);
     first.pin();
     assertFails(IllegalStateException.class, first::evict, "pinned");
-    assertFails(OutOfDeviceMemoryException.class, () -> pool.acquire(second), "cannot wake scope \"second\"");
-    assertFails(OutOfDeviceMemoryException.class, () -> serve(pool.current(), second), "cannot wake");
+    assertFails(
+        OutOfDeviceMemoryException.class,
+        () -> pool.acquire(second),
+        "cannot wake scope \"second\"");
+    assertFails(
+        OutOfDeviceMemoryException.class, () -> serve(pool.current(), second), "cannot wake");
     first.unpin();
     await(second.prefetch());
-    assertEquals(List.of(Residency.HOST, Residency.DEVICE), List.of(first.residency(), second.residency()));
+    assertEquals(
+        List.of(Residency.HOST, Residency.DEVICE), List.of(first.residency(), second.residency()));
     AcquireOptions both = AcquireOptions.builder().scopes(first, second).build();
     assertFails(OutOfDeviceMemoryException.class, () -> pool.acquire(both), "can never hold");
   }
@@ -122,14 +131,24 @@ class EvictionTest extends RuntimeFixture {
     Scope away = model("away", 1);
     Scope busy = model("busy", 2);
     try (Lease held = await(pool.acquireAsync(AcquireOptions.builder().scope(busy).build()))) {
-      AcquireOptions brief = AcquireOptions.builder().scope(away).timeout(Duration.ofMillis(30)).build();
-      assertFails(PoolTimeoutException.class, () -> pool.acquire(brief), "scope \"away\" did not reach the device");
-      var caller = start("caller", () -> assertThrows(GpuException.class, () -> serve(pool.current(), away)));
+      AcquireOptions brief =
+          AcquireOptions.builder().scope(away).timeout(Duration.ofMillis(30)).build();
+      assertFails(
+          PoolTimeoutException.class,
+          () -> pool.acquire(brief),
+          "scope \"away\" did not reach the device");
+      var caller =
+          start(
+              "caller", () -> assertThrows(GpuException.class, () -> serve(pool.current(), away)));
       AcquireOptions another = AcquireOptions.builder().scope(busy).freshOwner().build();
-      until("the busy scope is draining", () -> pool.tryAcquire(another).map(EvictionTest::closed).isEmpty());
+      until(
+          "the busy scope is draining",
+          () -> pool.tryAcquire(another).map(EvictionTest::closed).isEmpty());
       caller.thread().interrupt();
       assertMentions(caller.join().getMessage(), "interrupted");
-      until("it takes leases again", () -> pool.tryAcquire(another).map(EvictionTest::closed).isPresent());
+      until(
+          "it takes leases again",
+          () -> pool.tryAcquire(another).map(EvictionTest::closed).isPresent());
     }
     assertEquals(Residency.HOST, away.residency());
   }
@@ -174,7 +193,8 @@ class EvictionTest extends RuntimeFixture {
     List<CompletableFuture<Integer>> answers = new ArrayList<>();
     for (int i = 0; i < 50; i++) {
       Scope model = models.get(i % 5);
-      Task<Integer> task = Task.of(ctx -> model.residency() == Residency.DEVICE ? serve(ctx, model) : -1);
+      Task<Integer> task =
+          Task.of(ctx -> model.residency() == Residency.DEVICE ? serve(ctx, model) : -1);
       answers.add(gpu.coordinator().submitTask(task.scope(model)));
     }
     for (int i = 0; i < 50; i++) {
@@ -193,12 +213,14 @@ class EvictionTest extends RuntimeFixture {
     try (Lease woken = pool.acquire(model);
         Lease again = pool.acquire(AcquireOptions.builder().scope(model).build());
         Lease plain = pool.acquire(gpu.scope("plain"))) {
-      assertEquals(List.of(2, 2, 1), Stream.of(woken, again, plain).map(it -> it.device().index()).toList());
+      assertEquals(
+          List.of(2, 2, 1), Stream.of(woken, again, plain).map(it -> it.device().index()).toList());
     }
   }
 
   @Test
-  void aKilledProcessesSpillFilesAreClearedByTheNextAndALiveOnesAreNot(@TempDir Path folder) throws Exception {
+  void aKilledProcessesSpillFilesAreClearedByTheNextAndALiveOnesAreNot(@TempDir Path folder)
+      throws Exception {
     Files.writeString(folder.resolve("notes.spill"), "not ours");
     try (ChildJvm child = ChildJvm.of(Spiller.class).args(folder).start()) {
       child.awaitLine("DISK");
@@ -216,8 +238,15 @@ class EvictionTest extends RuntimeFixture {
     try (Stream<Path> left = Files.list(folder)) {
       assertEquals(List.of(folder.resolve("notes.spill")), left.toList());
     }
-    assertFails(IllegalArgumentException.class, oneDevice().spillTo(Path.of("~/spill"))::open, "spillTo", "~");
-    assertFails(IllegalArgumentException.class, oneDevice().set("spillTo", "s3://bucket/spill")::open, "local folder");
+    assertFails(
+        IllegalArgumentException.class,
+        oneDevice().spillTo(Path.of("~/spill"))::open,
+        "spillTo",
+        "~");
+    assertFails(
+        IllegalArgumentException.class,
+        oneDevice().set("spillTo", "s3://bucket/spill")::open,
+        "local folder");
   }
 
   private static long files(Path folder) throws Exception {

@@ -11,10 +11,10 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.ctxpool.Concurrently.Running;
 import java.util.ArrayDeque;
-import java.util.Deque;
-import java.util.Optional;
 import java.util.ArrayList;
+import java.util.Deque;
 import java.util.List;
+import java.util.Optional;
 import java.util.Random;
 import java.util.concurrent.CopyOnWriteArrayList;
 import java.util.concurrent.atomic.AtomicReference;
@@ -170,20 +170,28 @@ class MemoryPressureTest extends RuntimeFixture {
   @Test
   void theListenerIsAskedAgainWhileItFreesMemory() {
     Deque<DeviceBuffer> idle = new ArrayDeque<>();
-    GpuRuntime runtime = open(oneDevice().memoryLimit(200 * 1024).onMemoryPressure((device, bytes) -> idle.remove().close()));
+    GpuRuntime runtime =
+        open(
+            oneDevice()
+                .memoryLimit(200 * 1024)
+                .onMemoryPressure((device, bytes) -> idle.remove().close()));
     while (idle.size() < 200) {
       idle.add(runtime.allocate("small" + idle.size(), 0, DType.U8, 1024));
     }
     runtime.allocate("large", 0, DType.U8, 150 * 1024);
     assertEquals(50, idle.size());
-    runtime.limitedPool(1, 1).acquire(AcquireOptions.builder().reserveBytes(20 * 1024).build()).close();
+    runtime
+        .limitedPool(1, 1)
+        .acquire(AcquireOptions.builder().reserveBytes(20 * 1024).build())
+        .close();
     assertEquals(30, idle.size());
   }
 
   @Test
   void evictingThroughTheListenerDoesNotCollectEachTimeThoughAFailureStillDoes() {
     Deque<Scope> models = new ArrayDeque<>();
-    MemoryPressureListener evict = (device, bytes) -> Optional.ofNullable(models.poll()).ifPresent(Scope::close);
+    MemoryPressureListener evict =
+        (device, bytes) -> Optional.ofNullable(models.poll()).ifPresent(Scope::close);
     GpuRuntime runtime = open(oneDevice().memoryLimit(9 * MIB / 2).onMemoryPressure(evict));
     try (DeviceBuffer request = runtime.device(0).allocate(DType.U8, MIB / 4)) {
       long before = fullCollections();
@@ -193,7 +201,9 @@ class MemoryPressureTest extends RuntimeFixture {
       }
       long evicting = fullCollections();
       assertTrue(evicting - before <= 4, evicting - before + " collections for 20 evictions");
-      assertThrows(OutOfDeviceMemoryException.class, () -> runtime.device(0).allocate(DType.U8, 9 * MIB / 2));
+      assertThrows(
+          OutOfDeviceMemoryException.class,
+          () -> runtime.device(0).allocate(DType.U8, 9 * MIB / 2));
       assertEquals(List.of(evicting + 1, 0L), List.of(fullCollections(), (long) models.size()));
     }
   }

@@ -98,15 +98,42 @@ class MonitoringTest extends RuntimeFixture {
       recording.dump(file);
     }
     Map<String, Object> figures = new HashMap<>(attributes(only(added)));
-    assertTrue((Long) figures.remove("WaitMillis") >= 20 && model.residencyStats().waitTime().toMillis() >= 20);
+    assertTrue(
+        (Long) figures.remove("WaitMillis") >= 20
+            && model.residencyStats().waitTime().toMillis() >= 20);
     figures.values().removeIf(figure -> figure.equals(0L));
-    assertEquals(Map.of("Hits", 1L, "Misses", 1L, "Wakes", 1L, "Evictions", 2L, "CopiedBytes", 1024L, "HostScopes", 1L, "HostBytes", 1024L), figures);
-    assertMentions(SERVER.invoke(only(added), "dump", null, null).toString(), "scope \"bert\": device=0, host=1, disk=0, hits=1, misses=1");
+    assertEquals(
+        Map.of(
+            "Hits",
+            1L,
+            "Misses",
+            1L,
+            "Wakes",
+            1L,
+            "Evictions",
+            2L,
+            "CopiedBytes",
+            1024L,
+            "HostScopes",
+            1L,
+            "HostBytes",
+            1024L),
+        figures);
+    assertMentions(
+        SERVER.invoke(only(added), "dump", null, null).toString(),
+        "scope \"bert\": device=0, host=1, disk=0, hits=1, misses=1");
     List<RecordedEvent> events = RecordingFile.readAllEvents(file);
     assertEquals(
         Set.of("bert DEVICE HOST 1024", "bert HOST DEVICE 1024"),
         ofType(events, "io.ctxpool.Residency").stream()
-            .map(e -> String.join(" ", e.getString("scope"), e.getString("from"), e.getString("to"), "" + e.getLong("bytes")))
+            .map(
+                e ->
+                    String.join(
+                        " ",
+                        e.getString("scope"),
+                        e.getString("from"),
+                        e.getString("to"),
+                        "" + e.getLong("bytes")))
             .collect(Collectors.toSet()));
     assertEquals("bert", only(ofType(events, "io.ctxpool.PoolWait")).getString("scopes"));
   }

@@ -26,7 +26,6 @@ import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.Comparator;
-import java.util.stream.Stream;
 import java.util.List;
 import java.util.Random;
 import java.util.concurrent.CompletableFuture;
@@ -35,6 +34,7 @@ import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.locks.LockSupport;
 import java.util.logging.Level;
 import java.util.logging.Logger;
+import java.util.stream.Stream;
 import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
@@ -87,7 +87,12 @@ class SoakTest {
     private static final Logger LOG = Logger.getLogger("io.ctxpool");
 
     private final GpuRuntime gpu =
-        GpuRuntime.builder().hostDevices(2).memoryLimit(16L * MIB).spillTo(FOLDER).hostMemoryLimit(8L * MIB).open();
+        GpuRuntime.builder()
+            .hostDevices(2)
+            .memoryLimit(16L * MIB)
+            .spillTo(FOLDER)
+            .hostMemoryLimit(8L * MIB)
+            .open();
     private final ContextPool limited = gpu.limitedPool(2, THREADS + 2);
     private final ContextPool basic = gpu.basicPool(2);
     private final AtomicLong operations = new AtomicLong();
@@ -205,9 +210,11 @@ class SoakTest {
 
     /** Some are too large for the host, and go to disk. */
     private void evictAndWake(Device device, long number, int[] values) {
-      try (Scope model = gpu.scope("model " + number, ScopeOptions.builder().evictable(true).build())) {
+      try (Scope model =
+          gpu.scope("model " + number, ScopeOptions.builder().evictable(true).build())) {
         DeviceBuffer weights = model.allocate("w", device.index(), DType.I32, values.length);
-        model.allocateUninitialized("bulk", device.index(), DType.U8, number % 50 == 0 ? 8L * MIB : 1);
+        model.allocateUninitialized(
+            "bulk", device.index(), DType.U8, number % 50 == 0 ? 8L * MIB : 1);
         try (Lease ctx = limited.acquire(model)) {
           ctx.upload(weights, values);
         }
@@ -257,7 +264,8 @@ class SoakTest {
           () -> gpu.devices().stream().allMatch(device -> device.usedBytes() == 0));
       assertEquals(0, limited.stats().active() + basic.stats().active());
       gpu.trim();
-      int standing = 3 + (gpu.backend() == Backend.HOST ? (LANES + COPY_STREAMS) * gpu.devices().size() : 0);
+      int standing =
+          3 + (gpu.backend() == Backend.HOST ? (LANES + COPY_STREAMS) * gpu.devices().size() : 0);
       until("only the standing threads are left", () -> ownThreads() <= standing);
       gpu.trim();
       System.gc();

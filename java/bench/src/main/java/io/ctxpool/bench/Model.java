@@ -12,8 +12,9 @@ import java.util.ArrayList;
 import java.util.List;
 
 /**
- * An evictable scope of square layers. Each turns its input by one place, and the first also multiplies it by the model's
- * number. So a request reads every weight, and its answer is known exactly.
+ * An evictable scope of square layers. Each turns its input by one place, and the first also
+ * multiplies it by the model's number. So a request reads every weight, and its answer is known
+ * exactly.
  */
 final class Model {
   static final ScopeOptions EVICTABLE = ScopeOptions.builder().evictable(true).build();

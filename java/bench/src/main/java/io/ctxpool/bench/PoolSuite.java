@@ -47,7 +47,10 @@ final class PoolSuite {
   }
 
   private void acquireScope() throws RunnerException {
-    Row.of("acquire-scope, resident and evictable", 1e9 / forked(Ours.class, "acquireScope", 1), "ns")
+    Row.of(
+            "acquire-scope, resident and evictable",
+            1e9 / forked(Ours.class, "acquireScope", 1),
+            "ns")
         .beside("naming none", 1e9 / forked(Ours.class, "acquire", 1))
         .atMost(1.5)
         .print();

@@ -66,8 +66,15 @@ final class ScopesSuite {
           ctx.blas().gemm(x, x, y);
         }
         double[] beside = Timing.repeat(20, checkpoint);
-        Row.of("busy: a checkpoint of 1 MiB beside a second of queued work", Timing.median(beside) * 1e3, "ms")
-            .note("slowest %s; %s s of the work was left".formatted(Row.figure(Timing.percentile(1, beside) * 1e3), Row.figure(Timing.seconds(ctx::synchronize))))
+        Row.of(
+                "busy: a checkpoint of 1 MiB beside a second of queued work",
+                Timing.median(beside) * 1e3,
+                "ms")
+            .note(
+                "slowest %s; %s s of the work was left"
+                    .formatted(
+                        Row.figure(Timing.percentile(1, beside) * 1e3),
+                        Row.figure(Timing.seconds(ctx::synchronize))))
             .beside("alone", alone * 1e3)
             .atMost(2)
             .print();
@@ -87,7 +94,10 @@ final class ScopesSuite {
                     .print());
   }
 
-  /** The median seconds of each step of a scope's life. Every other scope has a buffer, state and a checkpoint to come. */
+  /**
+   * The median seconds of each step of a scope's life. Every other scope has a buffer, state and a
+   * checkpoint to come.
+   */
   private Map<String, Double> operations(int others) throws Exception {
     Path folder = Folders.inMemory(bench.options, 256 << 20);
     Map<String, DoubleStream.Builder> times = new LinkedHashMap<>();
@@ -108,7 +118,9 @@ final class ScopesSuite {
         steps.put("restore", () -> gpu.scope(name).restore(directory));
         steps.put("close", () -> gpu.scope(name).close());
         for (Map.Entry<String, Timing.Work> step : steps.entrySet()) {
-          times.computeIfAbsent(step.getKey(), key -> DoubleStream.builder()).add(Timing.seconds(step.getValue()));
+          times
+              .computeIfAbsent(step.getKey(), key -> DoubleStream.builder())
+              .add(Timing.seconds(step.getValue()));
         }
       }
     }
@@ -121,13 +133,16 @@ final class ScopesSuite {
     Path folder = Folders.inMemory(bench.options, 256 << 20);
     try (GpuRuntime gpu = GpuRuntime.open()) {
       List<Scope> scopes = tenants(gpu, 1000);
-      Timing.Work inTurn = () -> scopes.forEach(scope -> scope.checkpoint(folder.resolve(scope.name())));
+      Timing.Work inTurn =
+          () -> scopes.forEach(scope -> scope.checkpoint(folder.resolve(scope.name())));
       double oneByOne = Timing.warmMedian(Timing.repeat(3, () -> Timing.seconds(inTurn)));
       long committed = gpu.checkpointStats().committed();
       long due = System.nanoTime() + 3_000_000_000L;
       List<PeriodicCheckpoints> timers = new ArrayList<>();
       for (Scope scope : scopes) {
-        timers.add(scope.checkpointEvery(folder.resolve(scope.name()), Duration.ofNanos(due - System.nanoTime())));
+        timers.add(
+            scope.checkpointEvery(
+                folder.resolve(scope.name()), Duration.ofNanos(due - System.nanoTime())));
       }
       while (gpu.checkpointStats().committed() < committed + scopes.size()) {
         Thread.sleep(1);

@@ -50,7 +50,10 @@ final class TrafficSuite {
     }
   }
 
-  /** The seconds of the requests that found their model on the device when they began, and of the others. */
+  /**
+   * The seconds of the requests that found their model on the device when they began, and of the
+   * others.
+   */
   private record Latencies(DoubleStream.Builder hits, DoubleStream.Builder misses) {}
 
   private void zipf() throws Exception {
@@ -62,12 +65,19 @@ final class TrafficSuite {
     double[] hits = all.stream().flatMapToDouble(it -> it.hits.build()).toArray();
     double[] misses = all.stream().flatMapToDouble(it -> it.misses.build()).toArray();
     long wakes = gpu.residencyStats().wakes() - before.wakes();
-    Row.of("zipf, %d threads on %d contexts".formatted(THREADS, CONTEXTS), (hits.length + misses.length) / elapsed, "requests/s")
-        .note("%d checked, none failed; %s wakes/s".formatted(hits.length + misses.length, Row.figure(wakes / elapsed)))
+    Row.of(
+            "zipf, %d threads on %d contexts".formatted(THREADS, CONTEXTS),
+            (hits.length + misses.length) / elapsed,
+            "requests/s")
+        .note(
+            "%d checked, none failed; %s wakes/s"
+                .formatted(hits.length + misses.length, Row.figure(wakes / elapsed)))
         .print();
     latency("zipf hits", hits).print();
     latency("zipf misses", misses).print();
-    Row.of("zipf full collections", (double) (fullCollections() - collections), "").atMost(0).print();
+    Row.of("zipf full collections", (double) (fullCollections() - collections), "")
+        .atMost(0)
+        .print();
   }
 
   private List<Latencies> traffic(double length) throws Exception {
@@ -84,7 +94,8 @@ final class TrafficSuite {
               int found = Arrays.binarySearch(shares, random.nextDouble() * shares[MODELS - 1]);
               Model model = models.get(found < 0 ? -found - 1 : found);
               boolean hit = model.scope.residency() == Residency.DEVICE;
-              (hit ? own.hits : own.misses).add(Timing.seconds(() -> model.serve(pool, random.nextInt(64))));
+              (hit ? own.hits : own.misses)
+                  .add(Timing.seconds(() -> model.serve(pool, random.nextInt(64))));
             }
             return own;
           });
@@ -109,7 +120,8 @@ final class TrafficSuite {
     AtomicBoolean stop = new AtomicBoolean();
     ExecutorService threads = Executors.newFixedThreadPool(2);
     List<Future<?>> swappers = new ArrayList<>();
-    for (List<Model> half : List.of(models.subList(1, MODELS / 2), models.subList(MODELS / 2, MODELS))) {
+    for (List<Model> half :
+        List.of(models.subList(1, MODELS / 2), models.subList(MODELS / 2, MODELS))) {
       swappers.add(
           threads.submit(
               () -> {
@@ -129,10 +141,17 @@ final class TrafficSuite {
     for (Future<?> swapper : swappers) {
       swapper.get();
     }
-    Row.of("beside " + (gpu.residencyStats().wakes() - wakes) + " swaps, p99", Timing.percentile(0.99, beside) * 1e3, "ms")
+    Row.of(
+            "beside " + (gpu.residencyStats().wakes() - wakes) + " swaps, p99",
+            Timing.percentile(0.99, beside) * 1e3,
+            "ms")
         .beside("alone", Timing.percentile(0.99, alone) * 1e3)
         .atMost(1.5)
-        .note("p50 %s and %s".formatted(Row.figure(Timing.median(beside) * 1e3), Row.figure(Timing.median(alone) * 1e3)))
+        .note(
+            "p50 %s and %s"
+                .formatted(
+                    Row.figure(Timing.median(beside) * 1e3),
+                    Row.figure(Timing.median(alone) * 1e3)))
         .print();
   }
 
@@ -146,7 +165,9 @@ final class TrafficSuite {
 
   private static Row latency(String name, double[] times) {
     return Row.of(name + " p50", Timing.percentile(0.5, times) * 1e3, "ms")
-        .note("p99 %s, of %d".formatted(Row.figure(Timing.percentile(0.99, times) * 1e3), times.length));
+        .note(
+            "p99 %s, of %d"
+                .formatted(Row.figure(Timing.percentile(0.99, times) * 1e3), times.length));
   }
 
   private static long fullCollections() {

@@ -14,7 +14,10 @@ import java.util.List;
 import java.util.SplittableRandom;
 import java.util.stream.LongStream;
 
-/** The time of an acquire that has to wake its scope, when two scopes of random data take turns under a limit of one. */
+/**
+ * The time of an acquire that has to wake its scope, when two scopes of random data take turns
+ * under a limit of one.
+ */
 final class WakeSuite {
   private static final long LARGE = Bench.ON_GPU ? 1L << 30 : 64L << 20;
   private static final int THREADS = Math.max(4, Math.min(16, Machine.CORES));
@@ -42,7 +45,8 @@ final class WakeSuite {
 
   /** Sizes that differ sevenfold, and add up to {@code bytes}. */
   private static long[] uneven(long bytes, int count) {
-    long[] sizes = LongStream.range(0, count).map(i -> bytes / count / 4 * (1 + i % 7) / 8 * 8).toArray();
+    long[] sizes =
+        LongStream.range(0, count).map(i -> bytes / count / 4 * (1 + i % 7) / 8 * 8).toArray();
     sizes[0] += bytes - Arrays.stream(sizes).sum();
     return sizes;
   }
@@ -63,12 +67,18 @@ final class WakeSuite {
                   return Timing.seconds(() -> scope.load(file, 0));
                 }
               });
-      Path listing = Files.write(folder.resolve("sizes"), Arrays.stream(sizes).mapToObj(Long::toString).toList());
-      Row.of("host wake of %d MiB in %d tensors".formatted(bytes >> 20, sizes.length), Timing.median(wakes) * 1e3, "ms")
+      Path listing =
+          Files.write(
+              folder.resolve("sizes"), Arrays.stream(sizes).mapToObj(Long::toString).toList());
+      Row.of(
+              "host wake of %d MiB in %d tensors".formatted(bytes >> 20, sizes.length),
+              Timing.median(wakes) * 1e3,
+              "ms")
           .note("slowest " + Row.figure(Timing.percentile(1, wakes) * 1e3))
           .beside("one pinned copy", copies.ask("pinned", bytes, bench.repeats(20)).get(0) * 1e3)
           .atMost(target)
-          .beside("PyTorch from pinned memory", python.ask("from_pinned", folder, listing).get(0) * 1e3)
+          .beside(
+              "PyTorch from pinned memory", python.ask("from_pinned", folder, listing).get(0) * 1e3)
           .beside("load from tmpfs", Timing.warmMedian(loads) * 1e3)
           .print();
     }
@@ -76,14 +86,18 @@ final class WakeSuite {
 
   private void fromDisk(long[] sizes, Peer disk) throws Exception {
     Path folder = Folders.onDisk(bench.options, 4 * LARGE);
-    try (GpuRuntime gpu = GpuRuntime.builder().memoryLimit(LARGE).hostMemoryLimit(LARGE / 2).spillTo(folder).open()) {
+    try (GpuRuntime gpu =
+        GpuRuntime.builder().memoryLimit(LARGE).hostMemoryLimit(LARGE / 2).spillTo(folder).open()) {
       double wake = Timing.median(swaps(gpu, sizes, Residency.DISK, bench.repeats(5)));
       double[] direct =
           Timing.repeat(
               3,
               () -> {
                 Path raw = Files.createDirectories(folder.resolve("raw"));
-                double rate = Peer.allowed(bench) ? disk.ask("direct", raw, LARGE, THREADS).get(1) : Double.NaN;
+                double rate =
+                    Peer.allowed(bench)
+                        ? disk.ask("direct", raw, LARGE, THREADS).get(1)
+                        : Double.NaN;
                 Folders.delete(raw);
                 return rate;
               });
@@ -94,10 +108,14 @@ final class WakeSuite {
     }
   }
 
-  /** The seconds of each wake, once both scopes have their copies. Every word is checked afterwards. */
-  private static double[] swaps(GpuRuntime gpu, long[] sizes, Residency from, int count) throws Exception {
+  /**
+   * The seconds of each wake, once both scopes have their copies. Every word is checked afterwards.
+   */
+  private static double[] swaps(GpuRuntime gpu, long[] sizes, Residency from, int count)
+      throws Exception {
     try (ContextPool pool = gpu.limitedPool(1, 1)) {
-      List<Scope> scopes = List.of(gpu.scope("0", Model.EVICTABLE), gpu.scope("1", Model.EVICTABLE));
+      List<Scope> scopes =
+          List.of(gpu.scope("0", Model.EVICTABLE), gpu.scope("1", Model.EVICTABLE));
       scopes.forEach(scope -> visit(pool, scope, sizes, /* check= */ false));
       double[] times = new double[count + 4];
       for (int i = 0; i < times.length; i++) {

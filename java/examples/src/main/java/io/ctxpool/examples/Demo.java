@@ -24,7 +24,8 @@ import java.util.stream.Stream;
 
 /**
  * Runs {@link Training} to its end, runs it again and kills it with SIGKILL, restarts it, and
- * checks that the kill made no difference. With the argument {@code serve}, runs {@link Serving} instead. The exit code is 1 if a check fails.
+ * checks that the kill made no difference. With the argument {@code serve}, runs {@link Serving}
+ * instead. The exit code is 1 if a check fails.
  */
 public final class Demo {
   private static final String MIDWAY = "checkpoint 5;";
@@ -32,7 +33,8 @@ public final class Demo {
 
   private Demo() {}
 
-  public static void main(String[] args) throws IOException, InterruptedException, ExecutionException {
+  public static void main(String[] args)
+      throws IOException, InterruptedException, ExecutionException {
     boolean serves = List.of(args).equals(List.of("serve"));
     if (args.length > 0 && !serves) {
       System.err.println("Usage: demo [serve]");
@@ -51,22 +53,22 @@ public final class Demo {
   }
 
   private static boolean survivesAKill(Path folder) throws IOException, InterruptedException {
-      var whole = launch("An uninterrupted run", folder.resolve("whole"), "finish");
-      var killed = launch("The same, killed midway", folder.resolve("killed"), "wait");
-      var resumed = launch("A new JVM carries on", folder.resolve("killed"), "finish");
+    var whole = launch("An uninterrupted run", folder.resolve("whole"), "finish");
+    var killed = launch("The same, killed midway", folder.resolve("killed"), "wait");
+    var resumed = launch("A new JVM carries on", folder.resolve("killed"), "finish");
 
-      System.out.println();
-      double accuracy = Double.parseDouble(resumed.getOrDefault("accuracy", "0"));
-      boolean passed = check("the new JVM restored a checkpoint", resumed.containsKey("restored"));
-      passed &= check("held-out accuracy is 95% or more", accuracy >= 0.95);
-      passed &=
-          check(
-              "weights are bit-identical to the uninterrupted run's",
-              same("weights", whole, resumed));
-      passed &=
-          check("restored buffers are at their old addresses", same("addresses", killed, resumed));
-return passed;
-}
+    System.out.println();
+    double accuracy = Double.parseDouble(resumed.getOrDefault("accuracy", "0"));
+    boolean passed = check("the new JVM restored a checkpoint", resumed.containsKey("restored"));
+    passed &= check("held-out accuracy is 95% or more", accuracy >= 0.95);
+    passed &=
+        check(
+            "weights are bit-identical to the uninterrupted run's",
+            same("weights", whole, resumed));
+    passed &=
+        check("restored buffers are at their old addresses", same("addresses", killed, resumed));
+    return passed;
+  }
 
   /** Runs a {@link Child}, shows its progress, and returns its facts. */
   private static Map<String, String> launch(String title, Path directory, String mode)

@@ -20,7 +20,9 @@ import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
 
-/** Serves 24 models from a device that holds 6 and a host that holds 12 more. The rest wait on disk. */
+/**
+ * Serves 24 models from a device that holds 6 and a host that holds 12 more. The rest wait on disk.
+ */
 final class Serving {
   private static final int MODELS = 24;
   private static final int REQUESTS = 2000;
@@ -46,18 +48,28 @@ final class Serving {
       }
       System.out.printf(
           "%d models, %d MiB in all, under a limit of %d MiB on %s%n",
-          gpu.scopes().size(), gpu.sizeBytes() >> 20, gpu.device(0).memoryStats().limitBytes() >> 20, gpu.device(0).name());
+          gpu.scopes().size(),
+          gpu.sizeBytes() >> 20,
+          gpu.device(0).memoryStats().limitBytes() >> 20,
+          gpu.device(0).name());
       int right = serveAll(gpu, pool);
       report(gpu.residencyStats());
-      System.out.printf("%s%d of %d answers were right%n", right == REQUESTS ? "ok      " : "FAILED  ", right, REQUESTS);
+      System.out.printf(
+          "%s%d of %d answers were right%n",
+          right == REQUESTS ? "ok      " : "FAILED  ", right, REQUESTS);
       return right == REQUESTS;
     }
   }
 
-  /** One request. The acquire brings the model to the device, and keeps it there until the lease closes. */
+  /**
+   * One request. The acquire brings the model to the device, and keeps it there until the lease
+   * closes.
+   */
   private static float[] predict(ContextPool pool, Scope model, float[] input) {
     float[] output = new float[WIDTH];
-    try (Lease ctx = pool.acquire(AcquireOptions.builder().scope(model).reserveBytes(REQUEST_BYTES).build());
+    try (Lease ctx =
+            pool.acquire(
+                AcquireOptions.builder().scope(model).reserveBytes(REQUEST_BYTES).build());
         DeviceBuffer x = ctx.device().allocate(DType.F32, 1, WIDTH);
         DeviceBuffer y = ctx.device().allocate(DType.F32, 1, WIDTH)) {
       ctx.upload(x, input);
@@ -67,8 +79,12 @@ final class Serving {
     return output;
   }
 
-  /** From 16 threads, with the first models far more popular than the last. Returns how many answers were right. */
-  private static int serveAll(GpuRuntime gpu, ContextPool pool) throws InterruptedException, ExecutionException {
+  /**
+   * From 16 threads, with the first models far more popular than the last. Returns how many answers
+   * were right.
+   */
+  private static int serveAll(GpuRuntime gpu, ContextPool pool)
+      throws InterruptedException, ExecutionException {
     ExecutorService threads = Executors.newFixedThreadPool(16);
     try {
       Random random = new Random(1);
@@ -76,7 +92,12 @@ final class Serving {
       while (answers.size() < REQUESTS) {
         int i = (int) (Math.pow(random.nextDouble(), 4) * MODELS);
         int value = random.nextInt(100);
-        answers.add(threads.submit(() -> Arrays.equals(predict(pool, gpu.scope("model" + i), filled(value)), filled(value * (i + 1)))));
+        answers.add(
+            threads.submit(
+                () ->
+                    Arrays.equals(
+                        predict(pool, gpu.scope("model" + i), filled(value)),
+                        filled(value * (i + 1)))));
       }
       int right = 0;
       for (Future<Boolean> answer : answers) {
@@ -91,10 +112,16 @@ final class Serving {
   private static void report(ResidencyStats stats) {
     System.out.printf(
         "%d requests found their model on the device; %d waited for it, %.1f ms on average%n",
-        stats.hits(), stats.misses(), stats.waitTime().toNanos() / 1e6 / (double) Math.max(1, stats.misses()));
+        stats.hits(),
+        stats.misses(),
+        stats.waitTime().toNanos() / 1e6 / (double) Math.max(1, stats.misses()));
     System.out.printf(
         "%d wakes and %d evictions. Now %d are on the device, %d on the host and %d on disk%n",
-        stats.wakes(), stats.evictions(), stats.scopes(Residency.DEVICE), stats.scopes(Residency.HOST), stats.scopes(Residency.DISK));
+        stats.wakes(),
+        stats.evictions(),
+        stats.scopes(Residency.DEVICE),
+        stats.scopes(Residency.HOST),
+        stats.scopes(Residency.DISK));
   }
 
   /** Model {@code i} multiplies its input by {@code i + 1}. */
