@@ -70,6 +70,8 @@ pub(super) struct HeapCore {
     pub held: u64,
     /// Bytes that waking regions have yet to map.
     pub promised: u64,
+    /// When the driver last said that the card had far more room than the limit, and how much.
+    pub ample_room: Option<(std::time::Instant, u64)>,
     closed: bool,
 }
 
@@ -113,6 +115,7 @@ impl Heap {
             backing,
             held: 0,
             promised: 0,
+            ample_room: None,
             closed: false,
         };
         Arc::new(Heap {

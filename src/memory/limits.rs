@@ -4,11 +4,16 @@
 //! driver, and the card its memory, which other libraries and processes share.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Heap;
 use super::heap::HeapCore;
 use crate::error::{Bytes, Detail, Error, ErrorKind, Result};
+
+/// Asking the driver for a card's free memory is a system call, and each swap would make several. So where that is this
+/// much more than the whole limit, the answer stands for a while.
+const AMPLE: u64 = 1 << 30;
+const AMPLE_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Limits {
@@ -75,17 +80,23 @@ impl Heap {
         pieces.map(|piece| piece.bytes).sum::<u64>().saturating_sub(core.held)
     }
 
-    pub fn room(&self) -> Result<Room> {
+    pub fn room(&self, trusts_memory: bool) -> Result<Room> {
         let mut core = self.core.lock();
         if core.arenas.is_some() {
             self.drain_lanes(&mut core, true);
             self.tidy_regions(&mut core, false)?;
         }
+        let recent = core.ample_room.filter(|(at, _)| trusts_memory && at.elapsed() < AMPLE_FOR);
+        let on_card = recent.map_or_else(|| self.room_on_card(&core), |(_, room)| Ok(room))?;
+        if recent.is_none() {
+            core.ample_room =
+                (on_card >= self.capacity().saturating_add(AMPLE)).then(|| (Instant::now(), on_card));
+        }
         let (usage, (reserved, unspent)) = (self.usage(), self.reserved_and_unspent());
         Ok(Room {
             under_limit: self.room_under_limit(&core),
             to_map: self.room_to_map(&core),
-            on_card: self.room_on_card(&core)?,
+            on_card,
             slack: self.slack(&core),
             unspent,
             passing: reserved + self.lent.load(SeqCst),

@@ -81,6 +81,12 @@ struct Book {
     closed: bool,
 }
 
+impl Book {
+    fn wakes(&self, from_disk: bool) -> usize {
+        self.arriving.values().filter(|&&other| other == from_disk).count()
+    }
+}
+
 struct Failure {
     at: Instant,
     error: Error,

@@ -87,7 +87,7 @@ impl Parked {
     /// which nobody needs yet may stay away.
     pub fn move_back(&self) -> Result<()> {
         for (device, needed) in self.needs().into_iter().enumerate().filter(|&(_, needed)| needed > 0) {
-            let free = self.heap(device).room()?.on_card;
+            let free = self.heap(device).room(false)?.on_card;
             ensure!(
                 needed <= free,
                 OutOfMemory,

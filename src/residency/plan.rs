@@ -4,7 +4,8 @@
 //!
 //! Each plan starts afresh and takes the requests in order: the impatient first, then the oldest. A request may evict
 //! only regions that no earlier one needs, and sets aside what it is waiting for, so the first always makes progress
-//! and nobody starves. A later one still goes ahead if there is room for both.
+//! and nobody starves. A later one still goes ahead if there is room for both. Room is made only for the wakes that are
+//! about to start, or a long queue would empty the device of the scopes that could be serving meanwhile.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -18,11 +19,13 @@ use crate::backend::GRANULE;
 use crate::error::{Bytes, Detail, Error, ErrorKind, Result, err};
 use crate::gate::Backoff;
 use crate::memory::{
-    Goal, Heap, Phase, Queued, Region, ReliefStage, RequestTerms, Transit, Verdict, block_size,
+    Goal, Heap, Phase, Queued, Region, ReliefStage, RequestTerms, Residency, Transit, Verdict, block_size,
 };
 
 /// How many wakes from the host, and how many from disk, run at once for each device. More would only share the bus.
 const WAKES: usize = 2;
+/// How many more have their victims leaving meanwhile, so that the bus is never idle.
+const PREPARED: usize = 1;
 /// A wake that the driver refuses is tried this often, each time with this much more room on the card.
 const WAKE_TRIES: u32 = 3;
 const MARGIN: u64 = 64 << 20;
@@ -37,10 +40,14 @@ pub(super) struct Round<'a> {
     /// Regions that an earlier request needs, and those of them that it is waking.
     pub needed: HashSet<u64>,
     claimed: HashSet<u64>,
+    /// The wakes from the host, and from disk, that are under way or have room that waits for nobody's lease.
+    in_line: [usize; 2],
     /// Regions that an earlier request is sending away.
     pub doomed: HashMap<u64, Arc<Region>>,
     /// Someone is waiting for room to appear.
     contended: bool,
+    /// The driver has refused nobody, so an earlier figure for the card may do.
+    trusts_memory: bool,
     /// Spare pieces are about to be used, or else have to go so that the driver has their memory.
     keeps_spares: bool,
     frees_spares: bool,
@@ -76,9 +83,13 @@ impl RegionPager {
         self.follow_news();
         book.failures.retain(|_, failure| queue.iter().any(|request| request.terms.since <= failure.at));
         let (needed, claimed, doomed) = Default::default();
+        let trusts_memory = book.failures.is_empty() && !queue.iter().any(|request| request.terms.distrusts);
+        let in_line = [false, true].map(|from_disk| book.wakes(from_disk));
         let mut round = Round {
             pager: self,
             book,
+            in_line,
+            trusts_memory,
             needed,
             claimed,
             doomed,
@@ -177,6 +188,12 @@ impl<'a> Round<'a> {
                 }
             }
         }
+        let is_behind = |region: &&Arc<Region>| {
+            self.in_line[usize::from(is_on_disk(region))] >= (WAKES + PREPARED) * self.devices()
+        };
+        if !absent.is_empty() && !terms.impatient && absent.iter().all(is_behind) {
+            return self.check_possible(terms).map(|()| Verdict::Waiting);
+        }
         if !need.is_zero() || terms.need.room.is_some() {
             let figures = match figures {
                 Some(figures) => figures,
@@ -189,7 +206,7 @@ impl<'a> Round<'a> {
                 self.trim_for(figures, &wanted)?;
             }
             if !(can_start && figures.now.covers(&wanted) && figures.soon.covers(&wanted)) {
-                let verdict = self.wait_for_room(request, figures, &need, &wanted, !absent.is_empty())?;
+                let verdict = self.wait_for_room(request, figures, &need, &wanted, &absent)?;
                 if matches!(verdict, Verdict::Waiting) {
                     figures.soon -= &need;
                     self.claimed.extend(absent.iter().map(|region| region.id));
@@ -204,6 +221,7 @@ impl<'a> Round<'a> {
         }
         self.claimed.extend(absent.iter().map(|region| region.id));
         if moving || !absent.is_empty() {
+            self.join_line(&absent);
             absent.iter().for_each(|region| self.wake(region));
             return Ok(Verdict::Waiting);
         }
@@ -318,7 +336,7 @@ impl<'a> Round<'a> {
             .filter(|&device| !shared.gate.poison().is_set(device))
             .map(|device| self.heap(device))
         {
-            let room = heap.room()?;
+            let room = heap.room(self.trusts_memory)?;
             measured.set(heap, room.under_limit, room.to_map, room.on_card);
             unspent.add(heap, room.unspent, room.unspent.saturating_sub(room.slack));
             passing.add(heap, room.passing, room.passing);
@@ -425,12 +443,15 @@ impl<'a> Round<'a> {
         }
     }
 
+    pub fn join_line(&mut self, regions: &[&Arc<Region>]) {
+        regions.iter().for_each(|region| self.in_line[usize::from(is_on_disk(region))] += 1);
+    }
+
     /// Starts a wake for which there is room, unless enough are under way.
     fn wake(&mut self, region: &Arc<Region>) {
         self.keeps_spares = true;
-        let from_disk = region.residency() == crate::memory::Residency::Disk;
-        if self.book.arriving.values().filter(|&&other| other == from_disk).count() >= WAKES * self.devices()
-        {
+        let from_disk = is_on_disk(region);
+        if self.book.wakes(from_disk) >= WAKES * self.devices() {
             return;
         }
         let mut transits = self.pager.transits(region);
@@ -461,6 +482,10 @@ impl<'a> Round<'a> {
                 .is_err();
         }
     }
+}
+
+fn is_on_disk(region: &Region) -> bool {
+    region.residency() == Residency::Disk
 }
 
 fn names(terms: &RequestTerms) -> String {

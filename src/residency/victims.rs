@@ -31,9 +31,9 @@ impl Round<'_> {
         figures: &mut Figures,
         need: &Amounts,
         wanted: &Amounts,
-        wakes: bool,
+        absent: &[&Arc<Region>],
     ) -> Result<Verdict> {
-        let terms = &request.terms;
+        let (terms, wakes) = (&request.terms, !absent.is_empty());
         self.check_possible(terms)?;
         let mut choice = self.choose_idle(request, &figures.soon, wanted);
         let mut in_use = std::mem::take(&mut choice.in_use);
@@ -66,6 +66,9 @@ impl Round<'_> {
         choice.victims.iter().for_each(|region| all_leave &= self.send_away(region));
         let shortage = figures.now.shortage(need).or(terms.need.room);
         let before = std::mem::replace(&mut figures.soon, choice.room);
+        if all_leave {
+            self.join_line(absent);
+        }
         if all_leave && self.doomed.values().all(|region| region.status().phase != Phase::Draining) {
             return Ok(Verdict::Waiting);
         }

@@ -133,7 +133,7 @@ fn a_failure_at_any_driver_call_of_a_swap_loses_nothing(backend: Backend) {
         rig.expect("m0/w", &noise(0, MIB));
         rig.expect("m1/w", &noise(n, MIB));
         if rig.faults.injected() < n {
-            assert!(n > 8, "a swap makes more calls than that");
+            assert!(n > 3, "a swap makes more calls than that");
             break;
         }
     }
@@ -154,6 +154,23 @@ fn many_who_ask_at_once_share_one_wake() {
     });
     let stats = model.residency_stats();
     assert_eq!((stats.wakes, stats.misses, stats.hits), (1, 6, 0));
+}
+
+#[test]
+fn a_long_queue_of_wakes_leaves_the_other_scopes_serving() {
+    let rig = Rig::with(holding(8, Backend::Host));
+    let models = rig.models::<16>();
+    // Each has a copy now, so only wakes copy.
+    models[..8].iter().for_each(|model| drop(rig.acquire(&naming(model)).unwrap()));
+    rig.faults.hold("copy");
+    let wakes: Vec<_> = models[8..].iter().map(|model| model.prefetch().unwrap()).collect();
+    let resident = || places(&models).iter().filter(|&&place| place == Device).count();
+    eventually(|| resident() <= 5);
+    std::thread::sleep(BRIEF);
+    assert_eq!(resident(), 5);
+    drop(rig.acquire(&naming(&models[7]).timeout(BRIEF)).unwrap());
+    rig.faults.heal();
+    wakes.into_iter().for_each(|wake| wake.wait().unwrap());
 }
 
 #[test]
