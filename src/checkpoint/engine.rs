@@ -81,9 +81,11 @@ pub(super) struct ScopeState {
 
 impl ScopeState {
     pub fn check_open(&self) -> Result<()> {
-        let what = if self.prefix.is_empty() { "runtime" } else { "scope" };
-        ensure!(!self.closed.load(SeqCst), InvalidState, "the {what} is closed");
-        Ok(())
+        match self.prefix.strip_suffix('/') {
+            _ if !self.closed.load(SeqCst) => Ok(()),
+            Some(name) => Err(err!(InvalidState, "the scope is closed: {name:?}")),
+            None => Err(err!(InvalidState, "the runtime is closed")),
+        }
     }
 
     pub fn is_shrinking(&self) -> bool {

@@ -16,6 +16,9 @@ use crate::parallel;
 /// What the wait for room gets beyond a timeout, since even with no one in the way an eviction takes time.
 const LEAST_FOR_ROOM: Duration = Duration::from_secs(1);
 
+/// How long it keeps its regions from those who want their room, while it waits for the cut.
+const PINNED_FOR: Duration = Duration::from_millis(100);
+
 pub(super) struct Filling<'a, 'e> {
     pub engine: &'e Engine,
     pub scope: &'a ScopeState,
@@ -66,14 +69,23 @@ impl<'e> Filling<'_, 'e> {
             });
         }
 
-        // A lease that runs short waits for the staged bytes' memory, and the cut would wait for that lease.
+        // A lease that runs short waits for the staged bytes' memory or the pinned regions' room, and the cut would
+        // wait for that lease.
         let (paused, asked, mut yielding) = (engine.arrive()?, Instant::now(), control.clone());
-        if verified.has_loan() {
-            let shared = engine.memory.shared.clone();
-            yielding.also_give_up_if(move || shared.are_loans_wanted());
-        }
+        let (shared, has_loan, has_pins) =
+            (engine.memory.shared.clone(), verified.has_loan(), made.has_pins());
+        yielding.also_give_up_if(move || {
+            (has_loan && shared.are_loans_wanted())
+                || (has_pins && shared.requests.is_contended() && asked.elapsed() > PINNED_FOR)
+        });
         let (mut quiesced, verified) = match engine.quiesce(scope, &yielding) {
-            Err(error) if error.kind() == ErrorKind::Cancelled && verified.has_loan() => {
+            Err(error) if error.kind() == ErrorKind::Cancelled && has_pins => {
+                drop(verified);
+                drop(loader);
+                drop((made, paused));
+                return self.under_the_cut(began);
+            }
+            Err(error) if error.kind() == ErrorKind::Cancelled && has_loan => {
                 drop(verified);
                 (engine.quiesce(scope, control)?, None)
             }
@@ -130,15 +142,22 @@ impl<'e> Filling<'_, 'e> {
         Ok(needs.regions.len() > 1 && !self.engine.memory.devices.iter().all(|device| fits(device.heap())))
     }
 
-    /// Verifies every file, and then under the cut fills one region after another, each evicting earlier ones.
+    /// Verifies every file before anything has room.
     fn in_turns(&self) -> Result<Filled<'e>> {
-        let Filling { engine, scope, wanted, jobs, control, .. } = *self;
-        let (began, names) = (Instant::now(), &engine.memory.shared.names);
+        let Filling { engine, scope, jobs, control, .. } = *self;
+        let began = Instant::now();
         let total: u64 = jobs.iter().map(ReadJob::bytes).sum();
         let (tracker, copier) =
             (ProgressTracker::new(control, engine.gate(), &scope.prefix, total), Copier::new(&engine.memory));
         parallel::map(jobs, |scratch, job| job.run(&copier, None, scratch, &tracker))
             .map_err(self.in_the_files)?;
+        self.under_the_cut(began)
+    }
+
+    /// Takes the cut, and fills one region after another from verified files, each evicting earlier ones.
+    fn under_the_cut(&self, began: Instant) -> Result<Filled<'e>> {
+        let Filling { engine, scope, wanted, jobs, control, .. } = *self;
+        let names = &engine.memory.shared.names;
         let mut turns = BTreeMap::<u64, Vec<usize>>::new();
         for (index, it) in wanted.iter().enumerate() {
             let region = names.region_of(&format!("{}{}", scope.prefix, it.name));

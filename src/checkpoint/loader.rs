@@ -141,6 +141,12 @@ pub(super) struct Made {
     pins: PrefixMap<Pin>,
 }
 
+impl Made {
+    pub fn has_pins(&self) -> bool {
+        !self.pins.is_empty()
+    }
+}
+
 /// What filling these buffers needs.
 pub(super) struct Requirements {
     pub regions: PrefixMap<Arc<Region>>,

@@ -50,6 +50,8 @@ pub(crate) struct Heap {
     mapped: Arc<AtomicU64>,
     /// What the regions that are on this device have. It grows only under the core's lock.
     pub(super) resident: BriefLock<Share>,
+    /// The largest part of a region that has ever left this device.
+    pub(super) largest_evicted: AtomicU64,
     /// A region has freed a block, and may have a piece to give back.
     pub(super) untidy: AtomicBool,
     pub(super) budget: Mutex<Budget>,
@@ -127,6 +129,7 @@ impl Heap {
             lanes: std::array::from_fn(|_| CachePadded::default()),
             mapped,
             resident: BriefLock::default(),
+            largest_evicted: AtomicU64::new(0),
             untidy: AtomicBool::new(false),
             budget: Mutex::default(),
             lent: AtomicU64::new(0),

@@ -54,7 +54,8 @@ pub(crate) use pinned::{HostMemory, PinnedMemory};
 pub(crate) use region::{Departure, Exposure, Phase, Pin, Region, Regions, Share};
 pub use region_stats::{Residency, ResidencyStats};
 pub(crate) use requests::{
-    Goal, Need, Pager, Queued, ReliefStage, RequestTerms, RoomRequest, RoomRequests, Verdict, is_impatient,
+    Goal, Need, Pager, Queued, Readiness, ReliefStage, RequestTerms, RoomRequest, RoomRequests, Verdict,
+    is_impatient,
 };
 pub(crate) use scope_set::{LeasedScopes, ScopeSet};
 pub(crate) use staging::{Chunk, PIECE, Staging};

@@ -371,7 +371,10 @@ impl State {
         for (heap, share) in &self.shares {
             match (self.phase == Phase::Away, phase == Phase::Away) {
                 (true, false) => *heap.resident.lock() += *share,
-                (false, true) => *heap.resident.lock() -= *share,
+                (false, true) => {
+                    *heap.resident.lock() -= *share;
+                    heap.largest_evicted.fetch_max(share.blocks, SeqCst);
+                }
                 _ => {}
             }
         }

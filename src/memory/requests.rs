@@ -84,6 +84,19 @@ pub(crate) struct RequestProgress {
     /// For one that distrusts the figures: the room that they must show.
     pub least_room: Option<i64>,
     pub relief: ReliefStage,
+    pub readiness: Readiness,
+}
+
+/// What else an acquire is waiting for, as its pool last saw it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Readiness {
+    /// A context. Its reservation is left out of the plan, or scopes would leave for room that cannot be used yet.
+    #[default]
+    Queued,
+    /// Its scopes alone.
+    LacksScopes,
+    /// Its reservation alone.
+    LacksRoom,
 }
 
 /// How far the application has been asked to free memory for a request whose caller cannot ask for itself.
@@ -159,7 +172,7 @@ impl RoomRequests {
         let missed: Regions =
             need.regions.iter().filter(|region| !region.admits_lease(*impatient)).cloned().collect();
         // A lease that waits only for a context just keeps its place.
-        if goal != Goal::Lease || need.room.is_some() || !missed.is_empty() {
+        if goal != Goal::Lease || !missed.is_empty() {
             self.review();
         }
         let counts = matches!(goal, Goal::Lease | Goal::Call);
@@ -224,6 +237,24 @@ impl RoomRequest {
 
     pub fn verdict(&self) -> Verdict {
         self.queued.progress.lock().verdict.clone()
+    }
+
+    /// Whether the plan has counted its reservation, and did not tell it to wait.
+    pub fn is_cleared(&self) -> bool {
+        let progress = self.queued.progress.lock();
+        progress.readiness == Readiness::LacksRoom && !matches!(progress.verdict, Verdict::Waiting)
+    }
+
+    pub fn set_readiness(&self, readiness: Readiness) {
+        let mut progress = self.queued.progress.lock();
+        let has_changed = std::mem::replace(&mut progress.readiness, readiness) != readiness;
+        if has_changed && readiness != Readiness::Queued {
+            if matches!(progress.verdict, Verdict::Met) {
+                progress.verdict = Verdict::Waiting;
+            }
+            drop(progress);
+            self.requests.review();
+        }
     }
 
     pub fn has_waited(&self) -> bool {

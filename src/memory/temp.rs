@@ -41,7 +41,9 @@ impl TempMemory {
         let lent = heap.lent.load(SeqCst);
         free = free.min(shared.limits.mapped.unwrap_or(u64::MAX).saturating_sub(heap.mapped_bytes() + lent));
         let under_limit = heap.capacity().saturating_sub(heap.usage().bytes() + lent);
-        Ok((free.min(under_limit) / GRANULE * GRANULE).min(limit))
+        // Or a wake would wait for another scope's write, whatever else left.
+        let beside_a_wake = heap.room_for_regions().saturating_sub(heap.largest_evicted.load(SeqCst) + lent);
+        Ok((free.min(under_limit).min(beside_a_wake) / GRANULE * GRANULE).min(limit))
     }
 
     /// `None` if somebody else got the memory first.
@@ -121,6 +123,11 @@ impl PinnedCache {
             }
         };
         Ok(CachedPinned { memory: Some(memory), home: self.clone() })
+    }
+
+    /// Whether a snapshot or a suspension has taken memory that it will give back.
+    pub fn is_lent(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 
     pub fn release(&self) {

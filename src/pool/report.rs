@@ -101,9 +101,10 @@ impl PoolInner {
                 "Close leases sooner, release bound contexts, or raise the pool's size or timeout".into()
             }),
         };
+        let what = if request.is_resident() { "a context".into() } else { request.touch().to_string() };
         err!(
             PoolTimeout,
-            "timed out after {} ms waiting for a context on device {} of {} (total={total}, active={active}, \
+            "timed out after {} ms waiting for {what} on device {} of {} (total={total}, active={active}, \
              idle={idle}, waiting={waiting}). Held by {}. {advice}",
             waiter.since.elapsed().as_millis(),
             request.device,

@@ -9,7 +9,7 @@ use std::task::Wake;
 use super::table::{Refusal, Waiter};
 use super::{PoolInner, Request};
 use crate::error::{Bytes, Error};
-use crate::memory::{Goal, LeasedScopes, Need, RequestTerms, RoomRequest, Verdict};
+use crate::memory::{Goal, LeasedScopes, Need, Readiness, RequestTerms, RoomRequest, Verdict};
 
 struct Serve(Weak<PoolInner>, usize);
 
@@ -36,20 +36,18 @@ impl Waiter {
 }
 
 impl PoolInner {
-    /// Asks for a waiter's scopes, and `with_reservation` for room beside them. One that is waiting only for a
-    /// context does not ask for that, or scopes would leave for reservations that cannot be used yet.
-    pub(super) fn ask_for_room(&self, waiter: &mut Waiter, with_reservation: bool) {
+    /// Asks for a waiter's scopes and for room beside them, unless it has, and says what else it is waiting for.
+    pub(super) fn ask_for_room(&self, waiter: &mut Waiter, readiness: Option<Readiness>) {
         let Request { scopes, device, reserve, nested, .. } = &waiter.request;
-        let regions = scopes.as_ref().map(|scopes| scopes.regions.clone()).unwrap_or_default();
-        let room = (with_reservation && *reserve > 0).then_some((*device, *reserve));
-        let has_asked =
-            waiter.room.as_ref().is_some_and(|asked| asked.terms().need.room.is_some() || room.is_none());
-        if !has_asked && (room.is_some() || !regions.is_empty()) {
+        let asked = waiter.room.get_or_insert_with(|| {
+            let regions = scopes.as_ref().map(|scopes| scopes.regions.clone()).unwrap_or_default();
+            let room = (*reserve > 0).then_some((*device, *reserve));
             let terms = RequestTerms::new(Need { regions, room }, Goal::Lease, waiter.timeout);
             let terms = RequestTerms { impatient: *nested, since: waiter.since, ..terms };
             let waker = Arc::new(Serve(self.this.clone(), *device)).into();
-            waiter.room = Some(self.heap(*device).shared.requests.submit(terms, waker));
-        }
+            self.heap(*device).shared.requests.submit(terms, waker)
+        });
+        readiness.into_iter().for_each(|readiness| asked.set_readiness(readiness));
     }
 
     /// Pins a waiter's scopes and makes its reservation, or does neither.
@@ -59,12 +57,12 @@ impl PoolInner {
     ) -> Result<Option<LeasedScopes>, Refusal> {
         let heap = self.heap(request.device);
         // While others wait for room, only the planner knows whose it is.
-        let is_cleared = |asked: &RoomRequest| {
-            asked.terms().need.room.is_some() && !matches!(asked.verdict(), Verdict::Waiting)
-        };
+
         let must_ask =
             request.reserve > 0 && heap.shared.requests.is_contended() && heap.shared.names.has_regions();
-        if (must_ask && !room.as_ref().is_some_and(is_cleared)) || !heap.try_reserve(request.reserve) {
+        if (must_ask && !room.as_ref().is_some_and(RoomRequest::is_cleared))
+            || !heap.try_reserve(request.reserve)
+        {
             return Err(Refusal::NoBytes);
         }
         let is_hit = !room.as_ref().is_some_and(RoomRequest::has_missed);

@@ -11,7 +11,7 @@ use super::{PoolInner, PoolOptions, Pools, Request, Ticket, Token};
 use crate::context::DeviceContext;
 use crate::error::{Result, err};
 use crate::gate::{Admission, Backoff};
-use crate::memory::RoomRequest;
+use crate::memory::{Readiness, RoomRequest};
 
 pub(super) struct PoolTable {
     pub per_device: Vec<DeviceTable>,
@@ -128,7 +128,7 @@ impl PoolInner {
         drop(table);
         self.serve(device, holds);
         if wants_scopes && let Some(waiter) = self.table.lock().per_device[device].waiters.get_mut(&ticket) {
-            self.ask_for_room(waiter, !waiter.request.is_resident());
+            self.ask_for_room(waiter, None);
         }
         ticket
     }
@@ -227,7 +227,7 @@ impl PoolInner {
         mut look_behind: bool,
     ) -> Vec<(Ticket, Result<Token>)> {
         let (mut waiters, mut answers) = (std::mem::take(&mut contexts.waiters), Vec::new());
-        let (mut no_context, mut no_bytes) = (false, false);
+        let (mut no_context, mut no_bytes, mut lacking_room) = (false, false, 0);
         for (&ticket, waiter) in waiters.iter_mut().filter(|(_, waiter)| !waiter.expired) {
             let stalled = no_context || (no_bytes && !self.options.shares);
             if stalled && !look_behind {
@@ -247,9 +247,20 @@ impl PoolInner {
                 Err(Refusal::NoBytes) => {
                     // One that only has to hear from the planner, or waits for a busy scope, holds up nobody here.
                     no_bytes |= !self.heap(waiter.request.device).shared.names.has_regions();
-                    self.ask_for_room(waiter, true);
+                    // No more can use their reservations than there are contexts.
+                    lacking_room += 1;
+                    let is_near = lacking_room <= self.options.max_size || self.options.shares;
+                    self.ask_for_room(waiter, is_near.then_some(Readiness::LacksRoom));
                 }
-                Err(Refusal::Evicted) => self.ask_for_room(waiter, true),
+                Err(Refusal::Evicted) => {
+                    let Request { owner, device, .. } = waiter.request;
+                    let has_context =
+                        !no_context || self.stripes[stripe_of(owner)].lock().held_by(owner, device).is_some();
+                    self.ask_for_room(
+                        waiter,
+                        Some(if has_context { Readiness::LacksScopes } else { Readiness::Queued }),
+                    );
+                }
                 Err(Refusal::Held) => {}
             }
         }

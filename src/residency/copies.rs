@@ -94,7 +94,7 @@ impl HostCopies {
         let (host, bytes) = (&self.memory.shared.host, runs.bytes);
         let suits = |memory: &PinnedMemory| (bytes..=bytes + bytes / 8 + 4096).contains(&memory.span().bytes);
         let mut freed = stale;
-        self.pin_or_spill(bytes, region.status().last_used, |displaced| {
+        self.pin_or_spill(region.name(), bytes, region.status().last_used, |displaced| {
             match freed
                 .take()
                 .or(displaced)
@@ -112,7 +112,7 @@ impl HostCopies {
     pub fn place_parked(&self, runs: &Runs) -> Result<Body> {
         let Some(device) = runs.device() else { return Ok(Body::Ordinary(Vec::new())) };
         let (cache, heap) = (&self.memory.shared.pinned_cache, self.memory.devices[device].heap());
-        self.pin_or_spill(runs.bytes, u64::MAX, |displaced| {
+        self.pin_or_spill("", runs.bytes, u64::MAX, |displaced| {
             drop(displaced);
             cache.take(heap, runs.bytes).map(Body::Cached)
         })
@@ -121,6 +121,7 @@ impl HostCopies {
     /// Tries `pin` until no copy that was last used before `stamp` is left to make way, and then turns to the disk.
     fn pin_or_spill(
         &self,
+        scope: &str,
         bytes: u64,
         stamp: u64,
         mut pin: impl FnMut(Option<Arc<Image>>) -> Result<Body>,
@@ -143,7 +144,7 @@ impl HostCopies {
             }
         };
         match &self.spill {
-            Some(folder) => folder.file(bytes).map(Body::File),
+            Some(folder) => folder.file(scope, bytes).map(Body::File),
             None => Err(Error::new(ErrorKind::OutOfMemory, format!("{full}. Raise that, or set spillTo"))),
         }
     }
@@ -197,10 +198,10 @@ impl HostCopies {
             .map(|copy| (copy.region.status(), copy))
             .filter(|(it, _)| it.phase == Phase::Away && it.last_used < stamp);
         let Some((_, copy)) = cold.min_by_key(|(status, _)| status.last_used) else { return Ok(None) };
-        let (id, pinned) = (copy.region.id, copy.image.clone());
+        let (id, region, pinned) = (copy.region.id, copy.region.clone(), copy.image.clone());
         state.spilling.insert(id);
         drop(state);
-        let spilled = folder.file(pinned.bytes()).and_then(|file| pinned.spilled(file));
+        let spilled = folder.file(region.name(), pinned.bytes()).and_then(|file| pinned.spilled(file));
         let mut state = self.state.lock();
         state.spilling.remove(&id);
         let spilled = Arc::new(spilled?);

@@ -72,6 +72,10 @@ struct Book {
     has_spares: bool,
     /// By region: its latest move, if that failed.
     failures: HashMap<u64, Failure>,
+    /// By region: when it found the host full of what another move or a snapshot is about to give back.
+    postponed: HashMap<u64, Instant>,
+    /// How many moves have ended well.
+    successes: u64,
     /// The application is being asked to free memory.
     relieving: bool,
     /// The collections asked for since the heaps had counted `leaks`.

@@ -8,7 +8,7 @@ use super::copies::RegionCopy;
 use super::image::Runs;
 use super::{Book, Failure, Image, RegionPager};
 use crate::backend::Span;
-use crate::error::{Error, Result, err};
+use crate::error::{Error, ErrorKind, Result, err};
 use crate::memory::{Copier, Departure, Exposure, Placement, Region, Residency, Transit};
 
 pub(super) enum Move {
@@ -27,16 +27,28 @@ pub(crate) struct Moved<'a> {
 
 impl RegionPager {
     pub(super) fn carry_out(&self, next: Move) {
+        let successes = self.book.lock().successes;
         let (region, waking, outcome) = match next {
             Move::Evict(region, departure) => (region.clone(), false, self.evict(&region, departure, false)),
             Move::Wake(region, transits) => (region.clone(), true, self.wake(&region, transits)),
         };
         let mut book = self.book.lock();
         let earlier = book.failures.remove(&region.id).filter(|failure| failure.waking == waking);
-        if let Err(error) = outcome {
-            log::warn!("{error}");
-            let count = earlier.map_or(1, |failure| failure.count + 1);
-            book.failures.insert(region.id, Failure { at: Instant::now(), error, waking, count });
+        let host_may_clear =
+            book.running > 1 || book.successes != successes || self.memory.shared.pinned_cache.is_lent();
+        match outcome {
+            Ok(()) => {
+                book.successes += 1;
+                book.postponed.clear();
+            }
+            Err(error) if !waking && error.kind() == ErrorKind::OutOfMemory && host_may_clear => {
+                book.postponed.insert(region.id, Instant::now());
+            }
+            Err(error) => {
+                log::warn!("{error}");
+                let count = earlier.map_or(1, |failure| failure.count + 1);
+                book.failures.insert(region.id, Failure { at: Instant::now(), error, waking, count });
+            }
         }
         book.running -= 1;
         self.move_ended.notify_all();

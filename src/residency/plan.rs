@@ -19,7 +19,8 @@ use crate::backend::GRANULE;
 use crate::error::{Bytes, Detail, Error, ErrorKind, Result, err};
 use crate::gate::Backoff;
 use crate::memory::{
-    Goal, Heap, Phase, Queued, Region, ReliefStage, RequestTerms, Residency, Transit, Verdict, block_size,
+    Goal, Heap, Phase, Queued, Readiness, Region, ReliefStage, RequestTerms, Residency, Transit, Verdict,
+    block_size,
 };
 
 /// How many wakes from the host, and how many from disk, run at once for each device. More would only share the bus.
@@ -29,8 +30,10 @@ const PREPARED: usize = 1;
 /// A wake that the driver refuses is tried this often, each time with this much more room on the card.
 const WAKE_TRIES: u32 = 3;
 const MARGIN: u64 = 64 << 20;
-/// An acquire that has had its room for this long, and still no context, may be waiting for a call that wants it.
+/// An acquire that has had its room for this long, and still no context, may be waiting for someone who wants that room.
 const UNUSED_FOR: Duration = Duration::from_millis(100);
+/// An eviction that was postponed is tried again when a move ends, or after this long.
+const POSTPONED_FOR: Duration = Duration::from_millis(20);
 /// A wait this long, or half its timeout, may be for the room of leaked buffers.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
@@ -48,6 +51,8 @@ pub(super) struct Round<'a> {
     contended: bool,
     /// The driver has refused nobody, so an earlier figure for the card may do.
     trusts_memory: bool,
+    /// An earlier request has set room aside.
+    pub has_first: bool,
     /// Spare pieces are about to be used, or else have to go so that the driver has their memory.
     keeps_spares: bool,
     frees_spares: bool,
@@ -78,10 +83,11 @@ impl RegionPager {
             if !queue.is_empty() {
                 shared.gate.demand();
             }
-            return Vec::new();
+            return queue.iter().filter_map(|request| time_out_suspended(request)).collect();
         }
         self.follow_news();
         book.failures.retain(|_, failure| queue.iter().any(|request| request.terms.since <= failure.at));
+        book.postponed.retain(|_, since| since.elapsed() < POSTPONED_FOR);
         let (needed, claimed, doomed) = Default::default();
         let trusts_memory = book.failures.is_empty() && !queue.iter().any(|request| request.terms.distrusts);
         let in_line = [false, true].map(|from_disk| book.wakes(from_disk));
@@ -94,6 +100,7 @@ impl RegionPager {
             claimed,
             doomed,
             contended: false,
+            has_first: false,
             keeps_spares: false,
             frees_spares: false,
         };
@@ -108,8 +115,12 @@ impl RegionPager {
 }
 
 fn in_order(mut queue: Vec<Arc<Queued>>) -> Vec<Arc<Queued>> {
-    let waits = |request: &Arc<Queued>| matches!(request.progress.lock().verdict, Verdict::Waiting);
-    if queue.iter().any(|request| request.terms.goal == Goal::Call && waits(request)) {
+    let lacks_only_memory = |request: &Arc<Queued>| {
+        let progress = request.progress.lock();
+        matches!(progress.verdict, Verdict::Waiting)
+            && (request.terms.goal != Goal::Lease || progress.readiness != Readiness::Queued)
+    };
+    if queue.iter().any(lacks_only_memory) {
         for request in queue.iter().filter(|request| request.terms.goal == Goal::Lease) {
             let mut progress = request.progress.lock();
             if matches!(progress.verdict, Verdict::Met)
@@ -127,6 +138,22 @@ fn in_order(mut queue: Vec<Arc<Queued>>) -> Vec<Arc<Queued>> {
         )
     });
     queue
+}
+
+/// Acquires and calls are told by the gate, which holds them too.
+fn time_out_suspended(request: &Queued) -> Option<Waker> {
+    let RequestTerms { goal, since, timeout, .. } = request.terms;
+    let is_late = !matches!(goal, Goal::Lease | Goal::Call)
+        && since.elapsed() >= timeout
+        && !matches!(request.progress.lock().verdict, Verdict::Met);
+    let error = || {
+        err!(
+            PoolTimeout,
+            "timed out after {} ms waiting for the runtime to resume",
+            since.elapsed().as_millis()
+        )
+    };
+    is_late.then(error).and_then(|error| announce(request, Verdict::Failed(error)))
 }
 
 fn announce(request: &Queued, verdict: Verdict) -> Option<Waker> {
@@ -194,7 +221,10 @@ impl<'a> Round<'a> {
         if !absent.is_empty() && !terms.impatient && absent.iter().all(is_behind) {
             return self.check_possible(terms).map(|()| Verdict::Waiting);
         }
-        if !need.is_zero() || terms.need.room.is_some() {
+        let is_due = terms.goal != Goal::Lease
+            || !absent.is_empty()
+            || request.progress.lock().readiness == Readiness::LacksRoom;
+        if !need.is_zero() || (terms.need.room.is_some() && is_due) {
             let figures = match figures {
                 Some(figures) => figures,
                 none => none.insert(self.measure()?),
@@ -208,7 +238,6 @@ impl<'a> Round<'a> {
             if !(can_start && figures.now.covers(&wanted) && figures.soon.covers(&wanted)) {
                 let verdict = self.wait_for_room(request, figures, &need, &wanted, &absent)?;
                 if matches!(verdict, Verdict::Waiting) {
-                    figures.soon -= &need;
                     self.claimed.extend(absent.iter().map(|region| region.id));
                     self.keeps_spares |= !absent.is_empty();
                 }
@@ -387,6 +416,14 @@ impl<'a> Round<'a> {
         if terms.impatient && self.pager.memory.shared.names.has_regions() {
             error = error
                 .during("no idle scope can leave, and a lease that holds room does not wait for a busy one");
+        }
+        if let Some(kept) = self
+            .pager
+            .roster
+            .oldest_first()
+            .find(|region| region.status().kept && region.share_on(device).bytes > 0)
+        {
+            error = error.during(format_args!("scope {:?} is pinned, so it cannot leave", kept.name()));
         }
         if wakes {
             error = error.during(format_args!("cannot wake {}", names(terms)));

@@ -32,6 +32,8 @@ struct OwnFolder {
 
 /// Removed when it is dropped.
 pub(super) struct SpillFile {
+    /// Whose bytes it has. Empty for the plain buffers of a suspension.
+    scope: String,
     path: PathBuf,
     bytes: u64,
     /// For each block of [`PIECE`] bytes, how many it has and their CRC-32C.
@@ -75,7 +77,7 @@ impl SpillFolder {
     }
 
     /// Names a file, which its [writer](SpillFile::writer) makes.
-    pub fn file(&self, bytes: u64) -> Result<SpillFile> {
+    pub fn file(&self, scope: &str, bytes: u64) -> Result<SpillFile> {
         let mut own = self.own.lock();
         let folder = own.as_mut().ok_or_else(|| err!(InvalidState, "the runtime is closed"))?;
         // A cleaner of temporary files may have taken ours. If the spill folder itself has gone, a disk may have.
@@ -85,7 +87,14 @@ impl SpillFolder {
         }
         let (path, blocks) = (folder.path.join(format!("{:x}{FILE}", fresh_id())), bytes.div_ceil(PIECE));
         let blocks = (0..blocks).map(|_| OnceLock::new()).collect();
-        Ok(SpillFile { path, bytes, blocks, written: OnceLock::new(), _folder: folder.clone() })
+        Ok(SpillFile {
+            scope: scope.into(),
+            path,
+            bytes,
+            blocks,
+            written: OnceLock::new(),
+            _folder: folder.clone(),
+        })
     }
 
     /// The folder goes with its last file.
@@ -159,7 +168,8 @@ impl SpillFile {
     fn damaged(&self, why: impl std::fmt::Display) -> Error {
         err!(
             Driver,
-            "its spill file is damaged or missing: {why}. Close the scope, and load or restore it again"
+            "its spill file is damaged or missing: {why}. Close scope {:?}, and load or restore it again",
+            self.scope
         )
     }
 }

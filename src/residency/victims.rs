@@ -51,6 +51,11 @@ impl Round<'_> {
                 self.add_if_useful(&mut choice, region, wanted);
             }
         }
+        let shortage = figures.now.shortage(need).or(terms.need.room);
+        let (device, bytes) = shortage.unwrap_or_default();
+        let what = || {
+            format!("{} of room on device {device}, which leases of other scopes are holding", Bytes(bytes))
+        };
         let is_covered = choice.room.covers(wanted);
         if !is_covered {
             let could_have =
@@ -62,10 +67,15 @@ impl Round<'_> {
                 };
             }
         }
+        // Only the first sets aside room that may be long in coming, or the rest would hold up what could run now.
+        if std::mem::replace(&mut self.has_first, true) && !is_covered && !terms.impatient {
+            return self.held_up(terms, what, shortage);
+        }
+        self.spare_the_needless(&mut choice, wanted);
         let mut all_leave = is_covered;
         choice.victims.iter().for_each(|region| all_leave &= self.send_away(region));
-        let shortage = figures.now.shortage(need).or(terms.need.room);
         let before = std::mem::replace(&mut figures.soon, choice.room);
+        figures.soon -= need;
         if all_leave {
             self.join_line(absent);
         }
@@ -79,10 +89,6 @@ impl Round<'_> {
             region.set_draining(true);
             self.doomed.insert(region.id, region);
         }
-        let (device, bytes) = shortage.unwrap_or_default();
-        let what = || {
-            format!("{} of room on device {device}, which leases of other scopes are holding", Bytes(bytes))
-        };
         self.held_up(terms, what, shortage)
     }
 
@@ -105,6 +111,18 @@ impl Round<'_> {
             }
         }
         choice
+    }
+
+    /// A small victim that was chosen early may be needless beside a large one that was chosen later.
+    fn spare_the_needless(&self, choice: &mut Choice, wanted: &Amounts) {
+        for at in (0..choice.victims.len().saturating_sub(1)).rev() {
+            let mut without = choice.room.clone();
+            without -= &Amounts::of(&choice.victims[at], self.devices());
+            if without.covers(wanted) {
+                choice.room = without;
+                choice.victims.remove(at);
+            }
+        }
     }
 
     fn failure_to_leave(&self, request: &Queued, region: &Region) -> Option<&Error> {
@@ -151,7 +169,9 @@ impl Round<'_> {
     pub fn send_away(&mut self, region: &Arc<Region>) -> bool {
         self.doomed.insert(region.id, region.clone());
         region.set_draining(true);
-        if let Some(departure) = region.begin_leaving(false) {
+        if !self.book.postponed.contains_key(&region.id)
+            && let Some(departure) = region.begin_leaving(false)
+        {
             self.book.leaving.insert(region.id, Amounts::of(region, self.devices()));
             self.book.moves.push_back(Move::Evict(region.clone(), departure));
         }

@@ -3,6 +3,7 @@
 use ctxpool::checkpoint::RestoreOptions;
 
 use super::*;
+use crate::alone;
 
 on_both!(
     operations_wait_for_their_own_scopes_work_and_not_for_anothers,
@@ -14,6 +15,11 @@ fn within(timeout: Duration) -> CheckpointOptions {
 }
 
 fn operations_wait_for_their_own_scopes_work_and_not_for_anothers(backend: Backend) {
+    // The other tests' runtimes wait for the whole card as they open and close, and the driver holds everyone up for it.
+    if backend == Backend::Cuda && alone::child_part().is_none() {
+        let test = "checkpoint::scopes::independence::cuda::operations_wait_for_their_own_scopes_work_and_not_for_anothers";
+        return alone::run(alone::child(test, "alone"));
+    }
     let (rig, directory) = (Rig::on(backend), in_memory());
     let (small, busy, file) =
         (rig.scope("small").unwrap(), rig.scope("busy").unwrap(), directory.path().join("model"));

@@ -4,6 +4,7 @@ mod eviction;
 mod independence;
 mod limits;
 mod mixed;
+mod queueing;
 mod saving;
 mod spill;
 

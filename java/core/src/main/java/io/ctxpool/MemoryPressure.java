@@ -91,7 +91,7 @@ final class MemoryPressure {
       inListener.remove();
     }
     MemoryStats now = new MemoryStats(NativeRuntime.memoryStats(runtime, device));
-    if (now.usedBytes() < was.usedBytes()) {
+    if (now.usedBytes() < was.usedBytes() || now.pinnedBytes() < was.pinnedBytes()) {
       return step;
     }
     boolean raced = now.frees() != was.frees() && step % COLLECTED / RACE < MOST_ROUNDS;

@@ -46,6 +46,11 @@ public final class MemoryStats {
     return figures[6];
   }
 
+  /** The host memory that the runtime has pinned. */
+  long pinnedBytes() {
+    return figures[7];
+  }
+
   @Override
   public String toString() {
     return "usedBytes=%d, namedBytes=%d, buffers=%d, mappedBytes=%d, limitBytes=%d"

@@ -117,7 +117,9 @@ final class WakeSuite {
       List<Scope> scopes =
           List.of(gpu.scope("0", Model.EVICTABLE), gpu.scope("1", Model.EVICTABLE));
       scopes.forEach(scope -> visit(pool, scope, sizes, /* check= */ false));
-      double[] times = new double[count + 4];
+      // The JIT compiles the path of a waiting acquire only after some hundreds.
+      int warmUp = from == Residency.HOST && Arrays.stream(sizes).sum() < LARGE ? 500 : 4;
+      double[] times = new double[warmUp + count];
       for (int i = 0; i < times.length; i++) {
         Scope next = scopes.get(i % 2);
         if (next.residency() != from) {
@@ -126,7 +128,7 @@ final class WakeSuite {
         times[i] = Timing.seconds(() -> pool.acquire(next).close());
       }
       scopes.forEach(scope -> visit(pool, scope, sizes, /* check= */ true));
-      return Arrays.copyOfRange(times, 4, times.length);
+      return Arrays.copyOfRange(times, warmUp, times.length);
     }
   }
 
