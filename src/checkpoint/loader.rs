@@ -14,9 +14,10 @@ use super::results::ProgressTracker;
 use crate::backend::{Span, Transfer};
 use crate::dtype::DType;
 use crate::error::{Detail, Result, ensure, err};
+use crate::gate::Caller;
 use crate::gate::Touch;
 use crate::memory::{
-    Buffer, Copier, Names, Need, Pin, Region, Route, Target, TempMemory, block_size, enqueue,
+    Buffer, Copier, Names, Need, Pin, Region, Route, Target, TempMemory, block_size, enqueue, is_impatient,
 };
 use crate::parallel;
 use crate::prefix::{ByPrefix, PrefixMap};
@@ -189,7 +190,18 @@ pub(super) fn make_missing(engine: &Engine, scope: &ScopeState, wanted: &[Wanted
             pins.insert(pin.region().prefix.clone(), pin);
         }
         let devices: BTreeSet<usize> = needs.missing.keys().map(|&(device, _)| device).collect();
-        devices.into_iter().try_for_each(|device| heap(device).check_room(needs.missing_on(device)))?;
+        for device in devices {
+            let (bytes, unspent) = (needs.missing_on(device), heap(device).reserved_and_unspent().1);
+            heap(device).check_room(bytes)?;
+            // A model that is loaded beside requests leaves them what they have reserved, as a wake does.
+            if unspent > 0
+                && !pins.is_empty()
+                && !is_impatient(engine.gate(), &[Caller::current().id])
+                && heap(device).check_room(bytes + unspent).is_err()
+            {
+                return Err(heap(device).no_room(bytes));
+            }
+        }
         if wanted.iter().all(|it| it.address.is_none()) {
             let mut in_regions = needs.missing.iter().filter(|((_, region), _)| *region != 0);
             in_regions.try_for_each(|(&(device, region), &bytes)| heap(device).map_ahead(region, bytes))?;

@@ -91,7 +91,7 @@ natives! { NativeRuntime;
     plain fn memoryStats(hosted: Arc<Hosted>, device: i32) -> Vec<i64> {
         let device = hosted.runtime.device(device_index(device)?)?;
         let (stats, frees) = (device.memory_stats(), device.heap().usage().frees);
-        let figures = [stats.used_bytes, stats.named_bytes, stats.buffers, stats.mapped_bytes, stats.limit_bytes, stats.room_bytes, frees, device.heap().shared.host.pinned_bytes()];
+        let figures = [stats.used_bytes, stats.named_bytes, stats.buffers, stats.mapped_bytes, stats.limit_bytes, stats.room_bytes, frees, device.heap().shared.host.live_bytes()];
         Ok(figures.map(|figure| figure as i64).to_vec())
     }
 

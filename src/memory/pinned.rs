@@ -78,6 +78,14 @@ impl HostMemory {
         self.bytes.load(SeqCst)
     }
 
+    /// That, less what has been dropped and waits for a [`sweep`](Self::sweep).
+    #[cfg(feature = "jvm")]
+    pub fn live_bytes(&self) -> u64 {
+        let state = self.state.lock();
+        let dropped = state.dropped.iter().filter_map(|(address, _)| state.pinned.get(address));
+        self.pinned_bytes().saturating_sub(dropped.map(|(_, mapping)| mapping.span().bytes).sum())
+    }
+
     /// Whether the limit has room for `bytes` more.
     pub fn has_room(&self, bytes: u64) -> bool {
         self.limit.is_none_or(|limit| self.pinned_bytes().saturating_add(Mapping::length_for(bytes)) <= limit)

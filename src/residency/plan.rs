@@ -230,7 +230,7 @@ impl<'a> Round<'a> {
                 none => none.insert(self.measure()?),
             };
             self.add_room(request, figures, &mut need);
-            let unspent = !terms.impatient && (terms.goal != Goal::Call || !absent.is_empty());
+            let unspent = !terms.impatient && (terms.goal != Goal::Call || !regions.is_empty());
             let wanted = if unspent { need.padded(&figures.unspent) } else { need.clone() };
             if !absent.is_empty() {
                 self.trim_for(figures, &wanted)?;

@@ -129,3 +129,18 @@ fn a_pin_times_out_while_the_runtime_is_suspended() {
     let error = model.pin().unwrap().wait().unwrap_err();
     assert!(error.to_string().contains("to resume"), "{error}");
 }
+
+#[test]
+fn a_load_leaves_a_lease_what_it_has_reserved() {
+    let (rig, directory) = (Rig::with(holding(2, Backend::Host)), in_memory());
+    let ([model], file) = (rig.models(), directory.path().join("model"));
+    model.export(&file).unwrap();
+    let (held, next) = (rig.hold(&naming(&model).reserve_bytes(SIZE)), rig.evictable("next"));
+    std::thread::scope(|threads| {
+        let load = threads.spawn(|| next.load(&file, 0).unwrap());
+        std::thread::sleep(BRIEF);
+        assert!(!load.is_finished());
+        drop(held);
+    });
+    rig.expect("next/w", &noise(0, MIB));
+}

@@ -188,6 +188,21 @@ class MemoryPressureTest extends RuntimeFixture {
   }
 
   @Test
+  void theListenerIsAskedAgainWhileItFreesPinnedMemory() {
+    Deque<PinnedBuffer> idle = new ArrayDeque<>();
+    Device device =
+        open(GpuRuntime.builder()
+                .hostMemoryLimit(32L * MIB)
+                .onMemoryPressure((index, bytes) -> idle.pop().close()))
+            .device(0);
+    while (idle.size() < 7) {
+      idle.add(device.allocatePinned(4 * MIB));
+    }
+    device.allocatePinned(16 * MIB).close();
+    assertEquals(4, idle.size());
+  }
+
+  @Test
   void evictingThroughTheListenerDoesNotCollectEachTimeThoughAFailureStillDoes() {
     Deque<Scope> models = new ArrayDeque<>();
     MemoryPressureListener evict =
