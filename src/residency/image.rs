@@ -1,6 +1,6 @@
 //! A copy of some ranges of device memory, in host memory or in a spill file.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use parking_lot::Mutex;
 
@@ -13,6 +13,10 @@ use crate::store::io::Aligned;
 
 /// How much of a spill file one thread moves in one go.
 const JOB_BYTES: u64 = 8 * PIECE;
+
+/// How many pieces a wake maps ahead of its copies. Other threads' launches wait while the driver maps, so one request
+/// would wait for all of a burst.
+const MAPPED_AHEAD: usize = 2;
 
 /// The ranges that an image holds, in order of device and address. Each device's lie back to back.
 #[derive(Clone, Default)]
@@ -202,13 +206,25 @@ impl Image {
     /// Has `map` back each of the pieces, and fills it while the next is being mapped.
     pub(super) fn copy_in(&self, copier: &Copier, placements: &[Placement], map: OnPiece<'_>) -> Result<()> {
         copier.finishing(|| match self.pinned_address() {
-            Ok(base) => interleaved(placements).try_for_each(|(device, piece)| {
-                let stream = copier.stream(device)?;
-                map(device, piece)?;
-                self.runs.within(device, piece).try_for_each(|(Span { address, bytes }, offset)| {
-                    stream.driver().copy(stream.raw(), Transfer { from: base + offset, to: address, bytes })
-                })
-            }),
+            Ok(base) => {
+                let mut in_flight = VecDeque::new();
+                for (device, piece) in interleaved(placements) {
+                    let stream = copier.stream(device)?;
+                    map(device, piece)?;
+                    for (Span { address, bytes }, offset) in self.runs.within(device, piece) {
+                        stream
+                            .driver()
+                            .copy(stream.raw(), Transfer { from: base + offset, to: address, bytes })?;
+                    }
+                    in_flight.push_back(stream.event()?);
+                    if in_flight.len() > MAPPED_AHEAD * placements.len()
+                        && let Some(oldest) = in_flight.pop_front()
+                    {
+                        oldest.synchronize()?;
+                    }
+                }
+                Ok(())
+            }
             Err(None) => Ok(()),
             Err(Some(file)) => {
                 let reader = file.reader()?;

@@ -18,8 +18,8 @@ pub(super) fn map(cu: &Bound, card: CUdevice, range: Span) -> Result<()> {
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location(card);
     let mut memory = 0;
-    // SAFETY: this only writes the handle.
     cu.check_allocation(
+        // SAFETY: this only writes the handle.
         unsafe { cu.cuMemCreate(&mut memory, range.bytes as usize, &properties, 0) },
         range.bytes,
     )
