@@ -11,12 +11,12 @@ use crate::memory::{CachedPinned, Copier, Gather, PIECE, PinnedMemory, Placement
 use crate::parallel;
 use crate::store::io::Aligned;
 
-/// How much of a spill file one thread moves in one go.
-const JOB_BYTES: u64 = 8 * PIECE;
+/// How much of a spill file one thread moves in one go. It is small so that the disk stays busy to the end.
+const JOB_BYTES: u64 = 2 * PIECE;
 
 /// How many pieces a wake maps ahead of its copies. Other threads' launches wait while the driver maps, so one request
 /// would wait for all of a burst.
-const MAPPED_AHEAD: usize = 2;
+const MAPPED_AHEAD: usize = 1;
 
 /// The ranges that an image holds, in order of device and address. Each device's lie back to back.
 #[derive(Clone, Default)]
