@@ -165,16 +165,7 @@ impl Device {
         if let Some((span, inherited)) = (init == Init::Anything).then(|| lane.reuse(dtype, shape)).flatten()
         {
             let (lane, tracker) = (lane.clone(), Tracker::new(inherited));
-            let allocation = Allocation {
-                lane,
-                kind: Kind::Anonymous,
-                name: None,
-                serial: 0,
-                span,
-                tracker,
-                region: None,
-                exposure: OnceLock::new(),
-            };
+            let allocation = Allocation::unnamed(lane, Kind::Anonymous, span, tracker);
             return Ok(Buffer::new(allocation, dtype, shape));
         }
         let heap = self.heap();
@@ -250,16 +241,7 @@ impl Device {
         let lane = self.lanes[own_lane()].clone();
         let (address, inherited) = lane.heap.allocate(lane.index, kind, bytes, wanted)?;
         let (span, tracker) = (Span { address, bytes }, Tracker::new(inherited));
-        Ok(Allocation {
-            lane,
-            kind,
-            name: None,
-            serial: 0,
-            span,
-            tracker,
-            region: None,
-            exposure: OnceLock::new(),
-        })
+        Ok(Allocation::unnamed(lane, kind, span, tracker))
     }
 }
 
@@ -278,5 +260,21 @@ impl Buffer {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Device({}, {})", self.index(), self.name())
+    }
+}
+
+impl Allocation {
+    #[inline]
+    fn unnamed(lane: Arc<HeapRef>, kind: Kind, span: Span, tracker: Tracker) -> Allocation {
+        Allocation {
+            lane,
+            kind,
+            name: None,
+            serial: 0,
+            span,
+            tracker,
+            region: None,
+            exposure: OnceLock::new(),
+        }
     }
 }

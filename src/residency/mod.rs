@@ -9,11 +9,13 @@
 mod amounts;
 mod copies;
 mod errands;
+mod figures;
 mod image;
 mod moves;
 mod parked;
 mod plan;
 mod roster;
+mod shortage;
 mod spill;
 mod victims;
 

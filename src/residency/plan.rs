@@ -13,29 +13,24 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::amounts::Amounts;
+use super::figures::Figures;
 use super::moves::Move;
 use super::{Book, RegionPager};
-use crate::backend::GRANULE;
-use crate::error::{Bytes, Detail, Error, ErrorKind, Result, err};
-use crate::gate::Backoff;
+use crate::error::{Detail, Error, ErrorKind, Result, err};
 use crate::memory::{
-    Goal, Heap, Phase, Queued, Readiness, Region, ReliefStage, RequestTerms, Residency, Transit, Verdict,
-    block_size,
+    Goal, Heap, Phase, Queued, Readiness, Region, RequestTerms, Residency, Transit, Verdict,
 };
 
 /// How many wakes from the host, and how many from disk, run at once for each device. More would only share the bus.
 const WAKES: usize = 2;
 /// How many more have their victims leaving meanwhile, so that the bus is never idle.
 const PREPARED: usize = 1;
-/// A wake that the driver refuses is tried this often, each time with this much more room on the card.
+/// A wake that the driver refuses is tried this often.
 const WAKE_TRIES: u32 = 3;
-const MARGIN: u64 = 64 << 20;
 /// An acquire that has had its room for this long, and still no context, may be waiting for someone who wants that room.
 const UNUSED_FOR: Duration = Duration::from_millis(100);
 /// An eviction that was postponed is tried again when a move ends, or after this long.
 const POSTPONED_FOR: Duration = Duration::from_millis(20);
-/// A wait this long, or half its timeout, may be for the room of leaked buffers.
-const LONG_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Round<'a> {
     pub pager: &'a RegionPager,
@@ -48,30 +43,14 @@ pub(super) struct Round<'a> {
     /// Regions that an earlier request is sending away.
     pub doomed: HashMap<u64, Arc<Region>>,
     /// Someone is waiting for room to appear.
-    contended: bool,
+    pub contended: bool,
     /// The driver has refused nobody, so an earlier figure for the card may do.
-    trusts_memory: bool,
+    pub trusts_memory: bool,
     /// An earlier request has set room aside.
     pub has_first: bool,
     /// Spare pieces are about to be used, or else have to go so that the driver has their memory.
     keeps_spares: bool,
     frees_spares: bool,
-}
-
-/// The devices' room, measured once in a plan if anyone needs some.
-pub(super) struct Figures {
-    pub measured: Amounts,
-    /// That, less what earlier requests have taken; and the same once the evictions that are planned have ended.
-    pub now: Amounts,
-    pub soon: Amounts,
-    pub unspent: Amounts,
-    /// What reservations and loans will give back.
-    pub passing: Amounts,
-    pub anonymous: Amounts,
-    /// What every region that is not pinned for good would leave, once someone has asked.
-    pub evictable: Option<Amounts>,
-    slack: Vec<u64>,
-    trimmed: bool,
 }
 
 impl RegionPager {
@@ -171,7 +150,7 @@ impl<'a> Round<'a> {
         self.pager.memory.devices.len()
     }
 
-    fn heap(&self, device: usize) -> &'a Arc<Heap> {
+    pub fn heap(&self, device: usize) -> &'a Arc<Heap> {
         self.pager.memory.devices[device].heap()
     }
 
@@ -331,155 +310,6 @@ impl<'a> Round<'a> {
         })
     }
 
-    fn size_to_wake(&self, region: &Region) -> Amounts {
-        let mut size = Amounts::of(region, self.devices());
-        if let Some(failure) = self.book.failures.get(&region.id).filter(|failure| failure.waking) {
-            region
-                .shares()
-                .iter()
-                .for_each(|(heap, _)| *size.on_card(heap) += (MARGIN * u64::from(failure.count)) as i64);
-        }
-        size
-    }
-
-    fn add_room(&self, request: &Queued, figures: &mut Figures, need: &mut Amounts) {
-        let Some((device, bytes)) = request.terms.need.room else { return };
-        // An allocation has tried the slack already.
-        let slack = if request.terms.goal == Goal::Lease { figures.slack[device] } else { 0 };
-        let heap = self.heap(device);
-        need.add(heap, block_size(bytes), bytes.saturating_sub(slack).next_multiple_of(GRANULE));
-        if request.terms.distrusts {
-            let least =
-                *request.progress.lock().least_room.get_or_insert(*figures.measured.on_card(heap) + 1);
-            *need.on_card(heap) = least.max(*need.on_card(heap));
-        }
-    }
-
-    fn measure(&self) -> Result<Figures> {
-        let shared = &self.pager.memory.shared;
-        shared.requests.set_contended(true);
-        let [mut measured, mut unspent, mut passing, mut anonymous] =
-            std::array::from_fn(|_| Amounts::zero(self.devices()));
-        let mut slack = vec![0; self.devices()];
-        for heap in (0..self.devices())
-            .filter(|&device| !shared.gate.poison().is_set(device))
-            .map(|device| self.heap(device))
-        {
-            let room = heap.room(self.trusts_memory)?;
-            measured.set(heap, room.under_limit, room.to_map, room.on_card);
-            unspent.add(heap, room.unspent, room.unspent.saturating_sub(room.slack));
-            passing.add(heap, room.passing, room.passing);
-            anonymous.add(heap, room.anonymous, room.anonymous);
-            slack[heap.index] = room.slack;
-        }
-        let (now, mut soon) = (measured.clone(), measured.clone());
-        self.book.leaving.values().for_each(|size| soon += size);
-        Ok(Figures {
-            measured,
-            now,
-            soon,
-            unspent,
-            passing,
-            anonymous,
-            evictable: None,
-            slack,
-            trimmed: false,
-        })
-    }
-
-    /// Gives the driver the plain arenas' empty pieces, before any scope has to leave for want of them.
-    fn trim_for(&self, figures: &mut Figures, wanted: &Amounts) -> Result<()> {
-        if figures.soon.lacks_mapped(wanted) && !std::mem::replace(&mut figures.trimmed, true) {
-            let mut freed = Amounts::zero(self.devices());
-            for heap in self.pager.memory.open_heaps().filter(|heap| figures.slack[heap.index] >= GRANULE) {
-                freed.add(heap, 0, heap.trim_finished()?);
-            }
-            [&mut figures.measured, &mut figures.now, &mut figures.soon]
-                .into_iter()
-                .for_each(|room| *room += &freed);
-        }
-        Ok(())
-    }
-
-    /// The verdict on a request that no eviction can meet. `could_have` is the most room that there could be.
-    pub fn short(
-        &mut self,
-        request: &Arc<Queued>,
-        figures: &Figures,
-        need: &Amounts,
-        mut could_have: Amounts,
-        wakes: bool,
-    ) -> Result<Verdict> {
-        let terms = &request.terms;
-        let (device, bytes) = could_have.shortage(need).or(terms.need.room).unwrap_or_default();
-        let mut error = self.heap(device).no_room(bytes);
-        if terms.impatient && self.pager.memory.shared.names.has_regions() {
-            error = error
-                .during("no idle scope can leave, and a lease that holds room does not wait for a busy one");
-        }
-        if let Some(kept) = self
-            .pager
-            .roster
-            .oldest_first()
-            .find(|region| region.status().kept && region.share_on(device).bytes > 0)
-        {
-            error = error.during(format_args!("scope {:?} is pinned, so it cannot leave", kept.name()));
-        }
-        if wakes {
-            error = error.during(format_args!("cannot wake {}", names(terms)));
-        }
-        let relief = request.progress.lock().relief;
-        if terms.goal == Goal::Call {
-            return Ok(Verdict::Short(error));
-        }
-        if relief == ReliefStage::Unasked && !self.book.relieving {
-            self.pager.start_relief(self.book, request);
-        }
-        could_have += &figures.anonymous;
-        let (may_pass, waited) = (could_have.covers(need), terms.since.elapsed());
-        if may_pass && waited >= LONG_WAIT.min(terms.timeout / 2) {
-            self.suspect_leaks();
-        }
-        // A reservation alone waits for buffers to be closed. So does a wake, for those of other requests.
-        let gives_up =
-            wakes && (terms.impatient || !may_pass || (terms.goal != Goal::Lease && waited >= terms.timeout));
-        if gives_up && relief == ReliefStage::Asked { Err(error) } else { Ok(Verdict::Short(error)) }
-    }
-
-    /// Fails a request for more than a device could ever hold.
-    pub fn check_possible(&self, terms: &RequestTerms) -> Result<()> {
-        for heap in (0..self.devices()).map(|device| self.heap(device)) {
-            let scopes: u64 =
-                terms.need.regions.iter().map(|region| region.share_on(heap.index).blocks).sum();
-            let more =
-                terms.need.room.filter(|&(device, _)| device == heap.index).map_or(0, |(_, bytes)| bytes);
-            if scopes > 0 && scopes + more > heap.capacity() {
-                let beside =
-                    if more > 0 { format!(", with {} beside it", Bytes(more)) } else { String::new() };
-                return Err(err!(
-                    OutOfMemory,
-                    "device {} can never hold the {} of {}{beside}: its buffers can take {} at most",
-                    heap.index,
-                    Bytes(scopes),
-                    names(terms),
-                    Bytes(heap.capacity())
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    fn suspect_leaks(&mut self) {
-        let memory = &self.pager.memory;
-        let leaks = memory.open_heaps().map(|heap| heap.leaks()).sum();
-        if std::mem::replace(&mut self.book.leaks, leaks) != leaks {
-            self.book.collections = Backoff::default();
-        }
-        if self.book.collections.is_due() {
-            memory.shared.gate.embedder().collect();
-        }
-    }
-
     pub fn join_line(&mut self, regions: &[&Arc<Region>]) {
         regions.iter().for_each(|region| self.in_line[usize::from(is_on_disk(region))] += 1);
     }
@@ -523,8 +353,4 @@ impl<'a> Round<'a> {
 
 fn is_on_disk(region: &Region) -> bool {
     region.residency() == Residency::Disk
-}
-
-fn names(terms: &RequestTerms) -> String {
-    crate::gate::Touch::under(terms.need.regions.iter().map(|region| region.prefix.clone())).to_string()
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::amounts::Amounts;
+use super::figures::Figures;
 use super::moves::Move;
-use super::plan::{Figures, Round};
+use super::plan::Round;
 use crate::error::{Bytes, Error, Result};
 use crate::memory::{Goal, Phase, Queued, Region, Verdict};
 
