@@ -1,6 +1,6 @@
 //! Page-locked host memory: the library's own, and the buffers that users get.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -20,6 +20,8 @@ pub(crate) struct HostMemory {
     pub limit: Option<u64>,
     /// What is pinned, or about to be.
     bytes: AtomicU64,
+    /// The part of that which is for [`Staging`](super::staging::Staging).
+    staging: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -27,6 +29,8 @@ pub(crate) struct HostMemory {
 struct State {
     /// By address: the device it was pinned through, and the memory, kept mapped until it is unpinned.
     pinned: HashMap<u64, (usize, Arc<Mapping>)>,
+    /// The addresses among them that are for staging.
+    staging: HashSet<u64>,
     /// Dropped, and waiting for its last copies.
     dropped: Vec<(u64, Marks)>,
 }
@@ -40,25 +44,48 @@ pub(crate) struct PinnedMemory {
 
 impl HostMemory {
     pub(super) fn new(driver: Arc<dyn Driver>, limit: Option<u64>) -> Arc<HostMemory> {
-        Arc::new(HostMemory { driver, limit, bytes: AtomicU64::new(0), state: Mutex::default() })
+        Arc::new(HostMemory {
+            driver,
+            limit,
+            bytes: AtomicU64::new(0),
+            staging: AtomicU64::new(0),
+            state: Mutex::default(),
+        })
     }
 
     /// Zeroed memory, pinned through an open device and usable by all.
     pub fn allocate(self: &Arc<Self>, device: usize, bytes: u64) -> Result<PinnedMemory> {
-        self.allocate_within(self.limit.unwrap_or(u64::MAX), device, bytes)
+        self.allocate_within(&|| self.limit.unwrap_or(u64::MAX), device, bytes)
     }
 
     /// A staging chunk counts, but is never refused: without one, nothing could be moved to make room.
-    pub(super) fn allocate_within(
+    pub(super) fn allocate_staging(self: &Arc<Self>, device: usize, bytes: u64) -> Result<PinnedMemory> {
+        let pages = Mapping::length_for(bytes);
+        self.staging.fetch_add(pages, SeqCst);
+        let memory = self
+            .allocate_within(&|| u64::MAX, device, bytes)
+            .inspect_err(|_| _ = self.staging.fetch_sub(pages, SeqCst))?;
+        self.state.lock().staging.insert(memory.span().address);
+        Ok(memory)
+    }
+
+    /// Leaves staging out of the count, or another thread's transfer could make it fail.
+    fn allocate_beside_staging(self: &Arc<Self>, device: usize, bytes: u64) -> Result<PinnedMemory> {
+        let limit = || self.limit.unwrap_or(u64::MAX).saturating_add(self.staging.load(SeqCst));
+        self.allocate_within(&limit, device, bytes)
+    }
+
+    fn allocate_within(
         self: &Arc<Self>,
-        limit: u64,
+        limit: &dyn Fn() -> u64,
         device: usize,
         bytes: u64,
     ) -> Result<PinnedMemory> {
         self.sweep();
         let pages = Mapping::length_for(bytes);
-        let counted =
-            self.bytes.fetch_update(SeqCst, SeqCst, |now| now.checked_add(pages).filter(|&sum| sum <= limit));
+        let counted = self
+            .bytes
+            .fetch_update(SeqCst, SeqCst, |now| now.checked_add(pages).filter(|&sum| sum <= limit()));
         if let (Err(now), Some(limit)) = (counted, self.limit) {
             let (bytes, now, limit) = (Bytes(bytes), Bytes(now), Bytes(limit));
             return Err(err!(
@@ -103,10 +130,14 @@ impl HostMemory {
                 self.state.lock().dropped.push((address, last_uses));
                 continue;
             }
-            let entry = self.state.lock().pinned.remove(&address);
+            let (entry, was_staging) = {
+                let mut state = self.state.lock();
+                (state.pinned.remove(&address), state.staging.remove(&address))
+            };
             if let Some((device, mapping)) = entry {
                 self.driver.unpin(device, mapping.span());
                 self.bytes.fetch_sub(mapping.span().bytes, SeqCst);
+                self.staging.fetch_sub(if was_staging { mapping.span().bytes } else { 0 }, SeqCst);
                 mapping.discard();
             }
         }
@@ -114,7 +145,7 @@ impl HostMemory {
 
     pub(super) fn close(&self, driver_usable: bool) {
         let mut state = self.state.lock();
-        let State { pinned, dropped } = std::mem::take(&mut *state);
+        let State { pinned, dropped, .. } = std::mem::take(&mut *state);
         if driver_usable {
             pinned.values().for_each(|(device, mapping)| self.driver.unpin(*device, mapping.span()));
         }
@@ -199,7 +230,11 @@ impl Drop for Pinned {
 impl PinnedBuffer {
     pub(super) fn allocate(heap: &Arc<Heap>, bytes: u64) -> Result<PinnedBuffer> {
         heap.open()?;
-        let memory = heap.shared.host.allocate(heap.index, bytes).map_err(|error| match error.kind() {
+        let host = &heap.shared.host;
+        if !host.has_room(bytes) {
+            heap.shared.staging.clear();
+        }
+        let memory = host.allocate_beside_staging(heap.index, bytes).map_err(|error| match error.kind() {
             // Collecting forgotten pinned buffers may make room.
             kind @ ErrorKind::OutOfMemory => {
                 Error::detailed(kind, error.to_string(), Detail::HostShortage { device: heap.index, bytes })

@@ -56,7 +56,7 @@ impl Staging {
         drop(idle);
         let slot = match busy {
             Some(slot) => slot,
-            None => StagingBuffer { memory: self.host.allocate_within(u64::MAX, device, size)?, copy: None },
+            None => StagingBuffer { memory: self.host.allocate_staging(device, size)?, copy: None },
         };
         Ok(Chunk { idle_list, slot: Some(slot) })
     }

@@ -68,3 +68,19 @@ fn a_reservation_evicts_and_then_asks_the_application_until_it_fits() {
     assert_eq!(left_after(SIZE), (Residency::Host, 3));
     assert_eq!(left_after(3 * SIZE), (Residency::Host, 1));
 }
+
+#[test]
+fn another_threads_transfer_does_not_make_a_pinned_buffer_fail() {
+    let rig = Rig::with(Runtime::builder().backend(Backend::Host).host_memory_limit(SIZE));
+    let buffer = rig.allocate("w", 0, DType::U8, &[SIZE]).unwrap();
+    let copies = rig.faults.calls_to("copy");
+    rig.faults.hold("copy");
+    let outcome = std::thread::scope(|threads| {
+        threads.spawn(|| rig.lease(0).upload(&buffer, &noise(0, MIB)).unwrap());
+        eventually(|| rig.faults.calls_to("copy") > copies);
+        let outcome = rig.device(0).unwrap().allocate_pinned(SIZE);
+        rig.faults.heal();
+        outcome
+    });
+    assert!(outcome.is_ok() && rig.device(0).unwrap().allocate_pinned(SIZE).is_err());
+}
