@@ -134,6 +134,16 @@ fn no_call_or_lease_overlaps_a_cut_of_its_scope() {
 }
 
 #[test]
+fn a_cut_waits_for_a_long_call() {
+    fn long_call(world: &World) {
+        let _pass = world.gate.enter(0, Touch::under(["a/".into()])).unwrap();
+        // More steps than a whole cut takes, or no random schedule would fit one in.
+        (0..200).for_each(|_| world.work("a/"));
+    }
+    explore(50, &[long_call, |it| it.cut("a/", || ())]);
+}
+
+#[test]
 fn holders_that_each_ask_for_a_cut_neither_deadlock_nor_work_under_the_others() {
     explore(400, &[|it| it.lease("", || it.cut("a/", || ())), |it| it.lease("", || it.cut("b/", || ()))]);
 }

@@ -78,7 +78,7 @@ class SoakTest {
       long operations,
       long heapKib,
       long residentKib,
-      int threads,
+      int otherThreads,
       int descriptors,
       int mappings) {}
 
@@ -115,7 +115,7 @@ class SoakTest {
       assertTrue(last.heapKib <= warm.heapKib + 512, "the heap grew");
       assertTrue(last.residentKib <= warm.residentKib + 6 * 1024, "native memory grew");
       assertTrue(last.mappings <= warm.mappings + 64, "the number of mappings grew");
-      assertTrue(last.threads <= warm.threads, "threads were left behind");
+      assertTrue(last.otherThreads <= warm.otherThreads, "threads were left behind");
       assertTrue(last.descriptors <= warm.descriptors, "descriptors were left open");
     }
 
@@ -279,12 +279,12 @@ class SoakTest {
           operations.get(),
           heap / 1024,
           resident,
-          new File("/proc/self/task").list().length,
+          new File("/proc/self/task").list().length - (int) ownThreads(),
           new File("/proc/self/fd").list().length,
           Files.readAllLines(Path.of("/proc/self/maps")).size());
     }
 
-    /** The events, reclaim and upkeep threads stand, and on the host each lane's. Others end. */
+    /** The events, reclaim and upkeep threads stand, and on the host each kept stream's. Others end. */
     private static long ownThreads() {
       return Arrays.stream(new File("/proc/self/task").listFiles())
           .filter(task -> nameOf(task).startsWith("ctxpool"))
