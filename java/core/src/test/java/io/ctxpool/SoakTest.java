@@ -284,7 +284,9 @@ class SoakTest {
           Files.readAllLines(Path.of("/proc/self/maps")).size());
     }
 
-    /** The events, reclaim and upkeep threads stand, and on the host each kept stream's. Others end. */
+    /**
+     * The events, reclaim and upkeep threads stand, and on the host each kept stream's. Others end.
+     */
     private static long ownThreads() {
       return Arrays.stream(new File("/proc/self/task").listFiles())
           .filter(task -> nameOf(task).startsWith("ctxpool"))
