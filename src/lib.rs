@@ -60,7 +60,9 @@ pub use coordinator::{
 };
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{Buffer, Device, MemoryStats, PeerAccess, PinnedBuffer, Residency, ResidencyStats};
+pub use memory::{
+    Buffer, Device, MemoryStats, PeerAccess, PinnedBuffer, Residency, ResidencyStats, RetainedMemory,
+};
 pub use pool::{Acquire, AcquireOptions, Affinity, Context, Lease, Owner, Pool, PoolOptions, PoolStats};
 pub use runtime::{Builder, DeviceHealth, DeviceState, Health, LibraryVersion, Runtime, Scope, ScopeOptions};
 pub use stream::Completion;

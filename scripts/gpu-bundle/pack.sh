@@ -100,6 +100,7 @@ runtime=$(cached "bundle-jdk-$key" pack_jdk "$home") ||
 
 rm -rf $bundle $stage
 mkdir -p $bundle $stage/{lib,native}
+[[ ! -e scripts/gpu-bundle/stage-$kind.sh ]] || source scripts/gpu-bundle/stage-$kind.sh
 stage_$kind
 cp scripts/jni-warnings.txt $stage/
 { git describe --always --dirty 2>/dev/null || true; echo "$RUN_PROFILE profile"; } | paste -sd' ' >$stage/version

@@ -8,10 +8,11 @@ use super::env::Object;
 use super::handles::{Table, input_by_handle};
 use super::runtime::{Hosted, RUNTIMES, init};
 use crate::dtype::DType;
-use crate::memory::{Buffer, PinnedBuffer};
+use crate::memory::{Buffer, PinnedBuffer, RetainedMemory};
 
 pub(super) static BUFFERS: Table<Buffer> = Table::new("the buffer");
 static PINNED: Table<PinnedBuffer> = Table::new("the pinned buffer");
+static RETAINED: Table<Arc<RetainedMemory>> = Table::new("the retained memory");
 
 input_by_handle!(Buffer, BUFFERS);
 input_by_handle!(PinnedBuffer, PINNED);
@@ -45,6 +46,19 @@ natives! { NativeBuffer;
 
     gated fn address(buffer: Buffer) -> u64 {
         buffer.address()
+    }
+
+    gated fn retain(buffer: Buffer) -> u64 {
+        Ok(RETAINED.insert(Arc::new(buffer.retain()?)))
+    }
+
+    plain fn retainedAddress(handle: u64) -> u64 {
+        RETAINED.with(handle, |memory| memory.address())
+    }
+
+    plain fn forgetRetained(handle: u64) {
+        RETAINED.remove(handle);
+        Ok(())
     }
 
     plain fn isOpen(handle: u64) -> bool {

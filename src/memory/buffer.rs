@@ -1,7 +1,7 @@
 //! Device buffers and their views.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -13,6 +13,7 @@ use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::gate::Touch;
 use crate::stream::Marks;
+use crate::sync::BriefLock;
 
 /// A typed, row-major array in device memory, or a view of part of one.
 ///
@@ -36,8 +37,8 @@ pub(super) struct Allocation {
     pub span: Span,
     pub tracker: Tracker,
     pub region: Option<Arc<Region>>,
-    /// Set when a named buffer's address is first handed out.
-    pub exposure: OnceLock<Exposure>,
+    /// How far a named buffer's address has been handed out.
+    pub exposure: BriefLock<Exposure>,
 }
 
 impl Tracked for Allocation {
@@ -123,10 +124,15 @@ impl Buffer {
     /// The first call may wait for the zero fill, and for the last use of the memory's previous owner.
     pub fn address(&self) -> Result<u64> {
         self.check_open()?;
-        if let Some(name) = self.name() {
-            let exposure =
-                *self.allocation.exposure.get_or_init(|| self.heap().shared.names.exposure_of(name));
+        let name = self.name().filter(|_| self.exposure() != Exposure::Unordered);
+        self.hand_out(name.map_or(Exposure::None, |name| self.heap().shared.names.exposure_of(name)))
+    }
+
+    pub(super) fn hand_out(&self, exposure: Exposure) -> Result<u64> {
+        if self.name().is_some() && exposure > self.exposure() {
             self.region().into_iter().for_each(|region| region.expose(exposure));
+            let mut own = self.allocation.exposure.lock();
+            *own = exposure.max(*own);
         }
         let birth = self.allocation.tracker.birth();
         if !birth.is_finished() {
@@ -243,7 +249,7 @@ impl Buffer {
     }
 
     pub(super) fn exposure(&self) -> Exposure {
-        self.allocation.exposure.get().copied().unwrap_or_default()
+        *self.allocation.exposure.lock()
     }
 
     pub(crate) fn serial(&self) -> u64 {

@@ -1,7 +1,7 @@
 //! A device as users see it: something to allocate on and to ask for figures.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::buffer::Allocation;
 use super::heap::{LANES, own_lane};
@@ -274,7 +274,7 @@ impl Allocation {
             span,
             tracker,
             region: None,
-            exposure: OnceLock::new(),
+            exposure: Default::default(),
         }
     }
 }

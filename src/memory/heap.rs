@@ -16,6 +16,7 @@ use super::arena::{Arena, Grid};
 use super::backing::{Backing, LARGEST_PIECE};
 use super::budget::Budget;
 use super::region_arenas::RegionArenas;
+use super::retained::Retainers;
 use super::{Share, Shared};
 use crate::backend::{DeviceInfo, Driver, GRANULE, Span, StreamPriority};
 use crate::error::{ErrorKind, Result, ensure, err};
@@ -61,6 +62,7 @@ pub(crate) struct Heap {
     pub(super) peers: Mutex<Vec<usize>>,
     /// The buffers that the embedder has found unreachable and still open.
     pub(super) leaks: AtomicU64,
+    pub(super) retainers: Mutex<Retainers>,
 }
 
 pub(super) struct HeapCore {
@@ -135,6 +137,7 @@ impl Heap {
             lent: AtomicU64::new(0),
             peers: Mutex::default(),
             leaks: AtomicU64::new(0),
+            retainers: Mutex::default(),
         })
     }
 

@@ -28,6 +28,7 @@ mod region_arenas;
 mod region_model;
 mod region_stats;
 mod requests;
+mod retained;
 mod scope_set;
 mod staging;
 mod temp;
@@ -57,6 +58,7 @@ pub(crate) use requests::{
     Goal, Need, Pager, Queued, Readiness, ReliefStage, RequestTerms, RoomRequest, RoomRequests, Verdict,
     is_impatient,
 };
+pub use retained::RetainedMemory;
 pub(crate) use scope_set::{LeasedScopes, ScopeSet};
 pub(crate) use staging::{Chunk, PIECE, Staging};
 pub(crate) use temp::{CachedPinned, PinnedCache, TempMemory, unless_short};
@@ -156,7 +158,7 @@ impl Memory {
         self.shared.staging.clear();
         self.shared.pinned_cache.release();
         self.shared.host.close(driver_usable);
-        self.devices.iter().for_each(|device| device.heap().close(driver_usable));
+        self.devices.iter().for_each(|device| device.heap().close_unless_retained(driver_usable));
     }
 }
 

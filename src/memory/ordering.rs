@@ -237,19 +237,21 @@ impl<'a> Use<'a> {
 }
 
 /// Puts off the freeing of a buffer's memory.
-pub(super) struct Kept(Buffer);
+pub(super) struct Kept(Option<Buffer>);
 
 impl Kept {
-    /// The buffer is open.
+    /// Keeps nothing if the buffer is closed already.
     pub fn new(buffer: &Buffer) -> Kept {
-        buffer.tracker().state.lock().users += 1;
-        Kept(buffer.clone())
+        let mut state = buffer.tracker().state.lock();
+        let is_open = !state.closed;
+        state.users += u32::from(is_open);
+        Kept(is_open.then(|| buffer.clone()))
     }
 }
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        drop(ActiveUse { usage: self.0.read(), seen: (0, 0), end: None });
+        drop(self.0.as_ref().map(|buffer| ActiveUse { usage: buffer.read(), seen: (0, 0), end: None }));
     }
 }
 

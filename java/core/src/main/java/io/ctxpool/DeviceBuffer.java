@@ -110,6 +110,19 @@ public final class DeviceBuffer implements AutoCloseable {
     return device.runtime.calls.get(caller -> NativeBuffer.address(caller, handle));
   }
 
+  /**
+   * As {@link #address}, for a library that keeps the pointer, such as in a tensor: the memory
+   * stays allocated until the result is closed.
+   *
+   * <p>It promises that work through the pointer is declared by an interop block, or has finished
+   * when its lease closes. So the scope's checkpoints and evictions need not wait for the whole
+   * device.
+   */
+  public RetainedMemory retain() {
+    return new RetainedMemory(
+        device.runtime.calls.get(caller -> NativeBuffer.retain(caller, handle)));
+  }
+
   /** A view of {@code rows} entries of the first dimension. It need not be closed. */
   public DeviceBuffer slice(long fromRow, long rows) {
     long view = NativeBuffer.slice(handle, fromRow, rows);

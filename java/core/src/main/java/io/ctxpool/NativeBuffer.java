@@ -19,6 +19,12 @@ final class NativeBuffer {
 
   static native long address(long caller, long buffer);
 
+  static native long retain(long caller, long buffer);
+
+  static native long retainedAddress(long retained);
+
+  static native void forgetRetained(long retained);
+
   static native boolean isOpen(long buffer);
 
   static native long slice(long buffer, long fromRow, long rows);
