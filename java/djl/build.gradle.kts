@@ -6,13 +6,13 @@ apply(from = rootProject.file("gradle/example.gradle.kts"))
 
 val platform = "linux-" + System.getProperty("os.arch").replace("amd64", "x86_64")
 
-// The engine for the GPU bundle, which has no room for PyTorch.
 val mxnet = configurations.create("mxnet") { isTransitive = false }
 
 dependencies {
     api(project(":core"))
     api(libs.djl.api)
-    testRuntimeOnly(libs.djl.pytorch.engine)
+    compileOnly(libs.djl.pytorch.engine)
+    testImplementation(libs.djl.pytorch.engine)
     testRuntimeOnly(libs.djl.pytorch.jni)
     testRuntimeOnly(variantOf(libs.djl.pytorch.native) { classifier(platform) })
     testRuntimeOnly(libs.slf4j.nop)
@@ -20,10 +20,21 @@ dependencies {
     mxnet(variantOf(libs.djl.mxnet.native) { classifier(platform) })
 }
 
-tasks.named<Sync>("bundleJars") {
-    from(mxnet)
-    exclude("pytorch-*")
-}
+// The GPU bundle has no room for libtorch, and uses the host's.
+tasks.named<Sync>("bundleJars") { exclude("pytorch-native-*", "pytorch-jni-*") }
+
+val otherEngineTest =
+    tasks.register<Test>("otherEngineTest") {
+        group = "verification"
+        description = "Runs the tests of copies and of the listener on MXNet, with no PyTorch on the class path."
+        testClassesDirs = sourceSets["test"].output.classesDirs
+        classpath = sourceSets["test"].runtimeClasspath.filter { !it.name.startsWith("pytorch-") } + mxnet
+        useJUnitPlatform()
+        include("**/DjlBuffersTest.class", "**/CheckpointListenerTest.class")
+        mustRunAfter("test")
+    }
+
+tasks.named("check") { dependsOn(otherEngineTest) }
 
 // Offline, DJL downloads no engine and sends no telemetry. It unpacks the engine from the jars above.
 val djlEnvironment =
@@ -42,5 +53,17 @@ tasks.withType<Test>().configureEach {
 
 tasks.named<JavaExec>("example") {
     mainClass = "io.ctxpool.djl.example.Rings"
+    environment(djlEnvironment)
+}
+
+tasks.register<JavaExec>("benchmark") {
+    val example = tasks.named<JavaExec>("example").get()
+    group = "application"
+    description = "Times a training step and a checkpoint against plain DJL. Arguments go in --args."
+    dependsOn(":cargoBuild")
+    mainClass = "io.ctxpool.djl.bench.TrainingBenchmark"
+    classpath = example.classpath
+    systemProperties(example.systemProperties)
+    jvmArgs("--enable-native-access=ALL-UNNAMED")
     environment(djlEnvironment)
 }

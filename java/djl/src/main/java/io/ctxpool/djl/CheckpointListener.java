@@ -8,7 +8,6 @@ import ai.djl.training.listener.TrainingListenerAdapter;
 import io.ctxpool.CheckpointOptions;
 import io.ctxpool.ContextPool;
 import io.ctxpool.Scope;
-import io.ctxpool.djl.SavedModel.Progress;
 import java.nio.file.Path;
 import java.util.LinkedHashMap;
 import java.util.List;
@@ -19,15 +18,16 @@ import java.util.concurrent.CompletionException;
 import org.jspecify.annotations.Nullable;
 
 /**
- * Checkpoints a model's parameters and the progress of its training, and resumes from them.
+ * Checkpoints a model's parameters and the progress of its training, and resumes from them, on any
+ * engine. On PyTorch, {@link ScopedTrainer} saves more and copies nothing.
  *
- * <p>After each epoch, and between batches if asked, it copies the parameters through the host into
- * a scope. Training then goes on while they are written. A write that fails is thrown from the next
- * save, or from {@link Trainer#close}, which waits for the last one.
+ * <p>After each epoch, and between batches if asked, it copies the parameters into a scope.
+ * Training then goes on while they are written. A write that fails is thrown from the next save, or
+ * from {@link Trainer#close}, which waits for the last one.
  *
- * <p>DJL keeps these out of reach, so they start afresh on a resume: the optimizer's state
- * (momentum, Adam's moments), the engine's random numbers, the place in a dataset and its shuffle,
- * and what evaluators and other listeners have counted.
+ * <p>These are not saved, so they start afresh on a resume: the optimizer's state (momentum, Adam's
+ * moments), the engine's random numbers, the place in a dataset and its shuffle, and what
+ * evaluators and other listeners have counted.
  *
  * <p>It serves one trainer, on the thread that trains.
  */
@@ -107,13 +107,13 @@ public final class CheckpointListener extends TrainingListenerAdapter {
     if (progress.batches() - saved.progress().batches() >= everyBatches) {
       save(trainer);
     }
-    progress = new Progress(epochs(), batchesInEpoch() + 1, batches() + 1);
+    progress = progress.afterBatch();
   }
 
   @Override
   public void onEpoch(Trainer trainer) {
     checkServed(trainer);
-    progress = new Progress(epochs() + 1, 0, batches());
+    progress = progress.afterEpoch();
     save(trainer);
   }
 
@@ -210,11 +210,11 @@ public final class CheckpointListener extends TrainingListenerAdapter {
     public CheckpointListener open() {
       SavedModel saved = new SavedModel(scope, pool);
       // First, so that a second listener on the scope is refused before it overwrites anything.
-      scope.register("djl-progress", saved);
+      scope.register(Progress.STATE_NAME, saved);
       try {
         scope.restoreIfPresent(directory);
       } catch (RuntimeException e) {
-        scope.unregister("djl-progress");
+        scope.unregister(Progress.STATE_NAME);
         throw e;
       }
       return new CheckpointListener(this, saved);

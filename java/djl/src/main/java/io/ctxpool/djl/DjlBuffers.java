@@ -1,5 +1,6 @@
 package io.ctxpool.djl;
 
+import ai.djl.Device;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.NDScope;
@@ -11,15 +12,17 @@ import io.ctxpool.DeviceBuffer;
 import io.ctxpool.Scope;
 import java.nio.ByteBuffer;
 import java.util.Arrays;
+import java.util.List;
 import java.util.Map;
 import java.util.Objects;
-import java.util.Set;
 
 /**
- * Ties buffers and scopes to an {@link NDManager}, and copies between arrays and buffers.
+ * Views buffers as arrays, copies between the two, and ties buffers and scopes to an {@link
+ * NDManager}.
  *
- * <p>DJL exposes no device pointers, so every copy goes through host memory and must be under 2
- * GiB. On return it has consumed its source, and a target array is filled.
+ * <p>A copy between a buffer and a dense PyTorch array on the same device stays on that device. Any
+ * other goes through host memory, and must be under 2 GiB. Either way it is in order with the work
+ * before and after it, DJL's and ctxpool's alike.
  */
 public final class DjlBuffers {
   /** COMPLEX64 is left out, since DJL takes it for four bytes. */
@@ -38,10 +41,6 @@ public final class DjlBuffers {
           Map.entry(DataType.BFLOAT16, DType.BF16),
           Map.entry(DataType.FLOAT32, DType.F32),
           Map.entry(DataType.FLOAT64, DType.F64));
-
-  /** That engine aborts the process when asked for an array of these. */
-  private static final Set<DType> NOT_IN_PYTORCH =
-      Set.of(DType.BF16, DType.I16, DType.U16, DType.U32, DType.U64);
 
   private DjlBuffers() {}
 
@@ -74,6 +73,47 @@ public final class DjlBuffers {
     return dtype;
   }
 
+  /**
+   * An array of the manager whose elements are the buffer's own. It sees the work that has been
+   * enqueued on the buffer so far; {@link #run} orders its use with later work.
+   *
+   * <p>The memory stays allocated until the manager closes, even if the buffer closes first. Where
+   * the buffer's scope is evictable, or its runtime can be suspended, use the view and its slices
+   * only in a lease that names that scope.
+   *
+   * @throws IllegalArgumentException unless the manager is PyTorch's, and on the buffer's device
+   */
+  public static NDArray view(Context ctx, DeviceBuffer buffer, NDManager manager) {
+    if (!TorchInterop.isPyTorch(manager)) {
+      throw new IllegalArgumentException(
+          "only PyTorch's arrays can view a buffer, not %s's; toArray makes a copy"
+              .formatted(manager.getEngine().getEngineName()));
+    }
+    dataType(buffer, manager);
+    Device place = TorchInterop.placeOf(buffer.device());
+    if (!place.equals(manager.getDevice())) {
+      throw new IllegalArgumentException(
+          "a view of %s needs a manager on %s, not %s"
+              .formatted(buffer, place, manager.getDevice()));
+    }
+    TorchInterop.checkEngine(buffer.device());
+    return TorchArrays.view(ctx, buffer, manager);
+  }
+
+  /**
+   * Runs DJL code as an {@linkplain Context#interop interop block}, with PyTorch on the context's
+   * stream. Its work is in order with every other use of the declared buffers, and with DJL's work
+   * before and after the block. It cannot call this context.
+   *
+   * @throws IllegalStateException if there is no PyTorch engine that can use the context's device
+   */
+  public static void run(
+      Context ctx, List<DeviceBuffer> reads, List<DeviceBuffer> writes, Runnable code) {
+    Objects.requireNonNull(code, "code");
+    TorchInterop.checkEngine(ctx.device());
+    TorchInterop.run(ctx, reads, writes, code);
+  }
+
   /** A copy in a new anonymous buffer on the context's device, attached to the array's manager. */
   public static DeviceBuffer toBuffer(Context ctx, NDArray array) {
     DeviceBuffer buffer =
@@ -89,16 +129,19 @@ public final class DjlBuffers {
 
   /** A copy in a new array of the manager. */
   public static NDArray toArray(Context ctx, DeviceBuffer buffer, NDManager manager) {
-    DataType type =
-        TYPES.keySet().stream()
-            .filter(candidate -> dtype(candidate) == buffer.dtype())
-            .findAny()
-            .orElseThrow(() -> new IllegalArgumentException("DJL has no type for " + buffer));
-    if (NOT_IN_PYTORCH.contains(buffer.dtype())
-        && manager.getEngine().getEngineName().equals("PyTorch")) {
-      throw new IllegalArgumentException("DJL's PyTorch engine has no type for " + buffer);
+    DataType type = dataType(buffer, manager);
+    Shape shape = new Shape(buffer.shape());
+    if (!isBeside(manager, manager.getDevice(), buffer)) {
+      return manager.create(download(ctx, buffer, manager), shape, type);
     }
-    return manager.create(download(ctx, buffer, manager), new Shape(buffer.shape()), type);
+    NDArray array = manager.create(shape, type);
+    try {
+      TorchArrays.copy(ctx, buffer, array);
+      return array;
+    } catch (RuntimeException e) {
+      array.close();
+      throw e;
+    }
   }
 
   /** Fills a buffer from an array of the same type and shape. */
@@ -107,19 +150,31 @@ public final class DjlBuffers {
     if (from.isEmpty()) {
       return;
     }
+    if (isBeside(from.getManager(), from.getDevice(), to) && !from.isSparse()) {
+      TorchArrays.copy(ctx, from, to);
+      return;
+    }
+    hostBytes(to);
     // The scope frees the dense host copy that an engine may make, which the manager would keep.
     try (NDScope temporaries = new NDScope()) {
       ctx.upload(to, from.toByteBuffer(/* tryDirect= */ true));
     }
   }
 
-  /** Fills a dense array from a buffer of the same type and shape, as {@link NDArray#set} does. */
+  /**
+   * Fills a dense array from a buffer of the same type and shape: in place if the copy stays on the
+   * device, and otherwise as {@link NDArray#set} does.
+   */
   public static void copy(Context ctx, DeviceBuffer from, NDArray to) {
     checkAlike(to, from);
     if (to.isSparse()) {
       throw new IllegalArgumentException("cannot copy " + from + " into a sparse NDArray");
     }
-    to.set(download(ctx, from, to.getManager()));
+    if (isBeside(to.getManager(), to.getDevice(), from) && !TorchArrays.isBroadcast(to)) {
+      TorchArrays.copy(ctx, from, to);
+    } else {
+      to.set(download(ctx, from, to.getManager()));
+    }
   }
 
   static void checkAlike(NDArray array, DeviceBuffer buffer) {
@@ -129,7 +184,23 @@ public final class DjlBuffers {
       throw new IllegalArgumentException(
           "the NDArray is " + dtype + Arrays.toString(shape) + ", but the buffer is " + buffer);
     }
-    hostBytes(buffer);
+  }
+
+  /** Whether PyTorch can reach the buffer's memory from where the manager's array is. */
+  private static boolean isBeside(NDManager manager, Device device, DeviceBuffer buffer) {
+    return TorchInterop.isPyTorch(manager) && device.equals(TorchInterop.placeOf(buffer.device()));
+  }
+
+  private static DataType dataType(DeviceBuffer buffer, NDManager manager) {
+    DataType type =
+        TYPES.keySet().stream()
+            .filter(candidate -> dtype(candidate) == buffer.dtype())
+            .findAny()
+            .orElseThrow(() -> new IllegalArgumentException("DJL has no type for " + buffer));
+    if (TorchInterop.isPyTorch(manager) && !LibTorch.has(buffer.dtype())) {
+      throw new IllegalArgumentException("DJL's PyTorch engine has no type for " + buffer);
+    }
+    return type;
   }
 
   /** Always into new memory, since an engine may adopt it as the array's own. */
@@ -142,7 +213,9 @@ public final class DjlBuffers {
   private static int hostBytes(DeviceBuffer buffer) {
     if (buffer.sizeBytes() > Integer.MAX_VALUE) {
       throw new IllegalArgumentException(
-          buffer + " takes 2 GiB or more, which DJL cannot copy at once; copy it in slices");
+          buffer
+              + " takes 2 GiB or more, which DJL cannot copy through the host at once; copy it in"
+              + " slices");
     }
     return (int) buffer.sizeBytes();
   }

@@ -7,7 +7,6 @@ import io.ctxpool.ContextPool;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.Lease;
 import io.ctxpool.Scope;
-import java.nio.ByteBuffer;
 import java.util.Map;
 import java.util.TreeSet;
 
@@ -16,11 +15,6 @@ import java.util.TreeSet;
  * change inside one lease, so they agree in any checkpoint of the scope, whoever asks for it.
  */
 final class SavedModel implements Checkpointable {
-  record Progress(int epochs, long batchesInEpoch, long batches) {
-    static final Progress START = new Progress(0, 0, 0);
-    static final int BYTES = Integer.BYTES + 2 * Long.BYTES;
-  }
-
   private final Scope scope;
   private final Scope parameters;
   private final ContextPool pool;
@@ -79,22 +73,15 @@ final class SavedModel implements Checkpointable {
     if (torn) {
       throw new IllegalStateException("the model's parameters were copied only in part");
     }
-    Progress reached = progress;
-    return ByteBuffer.allocate(Progress.BYTES)
-        .putInt(reached.epochs())
-        .putLong(reached.batchesInEpoch())
-        .putLong(reached.batches())
-        .array();
+    return progress.encode();
   }
 
   @Override
   public void restore(byte[] state) {
-    if (state.length != Progress.BYTES) {
-      throw new IllegalArgumentException(
-          "the saved progress takes " + state.length + " bytes, not " + Progress.BYTES);
+    if (state.length > Progress.BYTES) {
+      throw new IllegalArgumentException("a ScopedTrainer saved this run, and only one resumes it");
     }
-    ByteBuffer fields = ByteBuffer.wrap(state);
-    progress = new Progress(fields.getInt(), fields.getLong(), fields.getLong());
+    progress = Progress.decode(state);
     torn = false;
   }
 

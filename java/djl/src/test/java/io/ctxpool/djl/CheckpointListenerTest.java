@@ -18,28 +18,26 @@ import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.EasyTrain;
 import ai.djl.training.Trainer;
 import ai.djl.training.dataset.ArrayDataset;
-import ai.djl.training.listener.TrainingListenerAdapter;
+import ai.djl.training.initializer.Initializer;
 import ai.djl.training.loss.Loss;
+import ai.djl.training.optimizer.Optimizer;
+import ai.djl.training.tracker.Tracker;
 import io.ctxpool.CheckpointException;
 import io.ctxpool.CheckpointOptions;
 import io.ctxpool.Checkpoints;
-import io.ctxpool.ChildJvm;
 import io.ctxpool.DType;
 import io.ctxpool.ProgressListener;
 import io.ctxpool.Scope;
-import io.ctxpool.djl.example.Rings;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.locks.LockSupport;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
 class CheckpointListenerTest extends DjlFixture {
   private static final Shape INPUT = new Shape(4, 3);
-  private static final int EPOCHS = 20;
 
   private final List<Model> models = new ArrayList<>();
 
@@ -50,46 +48,41 @@ class CheckpointListenerTest extends DjlFixture {
     models.forEach(Model::close);
   }
 
-  /** Runs the example until its second epoch has a durable save in its middle, then hangs. */
-  static final class Victim extends TrainingListenerAdapter {
-    private final Path directory;
-    private int batches;
-
-    private Victim(Path directory) {
-      this.directory = directory;
-    }
-
-    public static void main(String[] args) throws Exception {
-      Rings.train(Path.of(args[0]), EPOCHS, new Victim(Path.of(args[0])));
-    }
-
-    @Override
-    public void onTrainingBatch(Trainer trainer, BatchData batchData) {
-      if (++batches == 15) {
-        while (Checkpoints.generations(directory).stream().noneMatch(it -> it.number() == 3)) {
-          LockSupport.parkNanos(1_000_000);
-        }
-        System.out.println("hanging");
-        new CompletableFuture<>().join();
-      }
-    }
+  @Test
+  void aRunThatStoppedWithinAnEpochResumesAsIfUninterrupted() throws Exception {
+    List<float[]> whole = trainWithSgd("whole", dir.resolve("whole"), 6);
+    // The listener hears of the fourth batch before its step, and saves the first three.
+    trainWithSgd("stopped", dir, 4);
+    assertEquals(List.of(1L, 1L, 3L), progress(listener("reader").open()));
+    assertArrayEquals(whole.toArray(), trainWithSgd("resumed", dir, 6).toArray());
   }
 
-  @Test
-  void aKilledRunResumesAndConvergesAsIfUninterrupted() throws Exception {
-    Path killed = dir.resolve("killed");
-    try (ChildJvm child = ChildJvm.of(Victim.class).args(killed).start()) {
-      child.awaitLine("hanging");
-      child.kill();
+  private List<float[]> trainWithSgd(String scope, Path directory, int batches) throws Exception {
+    CheckpointListener saver =
+        CheckpointListener.builder(gpu.scope(scope), pool, directory).everyBatches(1).open();
+    Optimizer sgd =
+        Optimizer.sgd()
+            .setLearningRateTracker(Tracker.factor().setBaseValue(0.1f).setFactor(0.9f).build())
+            .optBeginNumUpdate((int) saver.batches())
+            .build();
+    DefaultTrainingConfig config =
+        config(saver, device).optOptimizer(sgd).optInitializer(Initializer.ONES, "weight");
+    try (Trainer trainer = model(linear(2)).newTrainer(config)) {
+      saver.initialize(trainer, INPUT);
+      while (true) {
+        long skip = saver.batchesInEpoch();
+        for (var batch : trainer.iterateDataset(dataset())) {
+          if (skip-- <= 0) {
+            EasyTrain.trainBatch(trainer, batch);
+            trainer.step();
+            if (saver.batches() == batches) {
+              return values(trainer);
+            }
+          }
+        }
+        saver.onEpoch(trainer);
+      }
     }
-    Rings.Outcome resumed = Rings.train(killed, EPOCHS);
-    Rings.Outcome early = Rings.train(dir.resolve("early"), 2);
-    Rings.Outcome whole = Rings.train(dir.resolve("whole"), EPOCHS);
-
-    assertEquals(13, resumed.resumedAt());
-    assertEquals(0, whole.resumedAt());
-    assertEquals(whole.loss(), resumed.loss());
-    assertTrue(resumed.accuracy() > 0.98 && early.accuracy() < 0.9, early + " to " + resumed);
   }
 
   @Test
@@ -209,17 +202,24 @@ class CheckpointListenerTest extends DjlFixture {
   }
 
   private Trainer trainer(CheckpointListener listener, Block block) {
-    return trainer(listener, block, Device.cpu());
+    return trainer(listener, block, device);
   }
 
-  private Trainer trainer(CheckpointListener listener, Block block, Device device) {
-    Model model = Model.newInstance("model", Device.cpu());
+  private Trainer trainer(CheckpointListener listener, Block block, Device trainOn) {
+    return model(block).newTrainer(config(listener, trainOn));
+  }
+
+  private Model model(Block block) {
+    Model model = Model.newInstance("model", device);
     models.add(model);
     model.setBlock(block);
-    return model.newTrainer(
-        new DefaultTrainingConfig(Loss.l2Loss())
-            .optDevices(new Device[] {device})
-            .addTrainingListeners(listener));
+    return model;
+  }
+
+  private static DefaultTrainingConfig config(CheckpointListener listener, Device trainOn) {
+    return new DefaultTrainingConfig(Loss.l2Loss())
+        .optDevices(new Device[] {trainOn})
+        .addTrainingListeners(listener);
   }
 
   private void fit(Trainer trainer, int epochs) throws Exception {

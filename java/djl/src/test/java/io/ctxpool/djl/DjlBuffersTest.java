@@ -4,17 +4,24 @@ import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
+import static org.junit.jupiter.api.Assumptions.assumeFalse;
 import static org.junit.jupiter.api.Assumptions.assumeTrue;
 
+import ai.djl.Device;
+import ai.djl.Model;
 import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.ndarray.types.SparseFormat;
+import ai.djl.training.DefaultTrainingConfig;
+import ai.djl.training.GradientCollector;
+import ai.djl.training.loss.Loss;
 import io.ctxpool.Context;
 import io.ctxpool.DType;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.Scope;
+import java.util.List;
 import java.util.Map;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
@@ -49,7 +56,7 @@ class DjlBuffersTest extends DjlFixture {
     assertFails(IllegalStateException.class, "capped", () -> DjlBuffers.toBuffer(ctx(), array));
     assertEquals(0, gpu.device(0).usedBytes());
 
-    NDManager closed = NDManager.newBaseManager();
+    NDManager closed = NDManager.newBaseManager(device);
     closed.close();
     DeviceBuffer kept = gpu.allocate("w", 0, DType.F32, 4);
     assertFails(IllegalStateException.class, "closed", () -> DjlBuffers.attach(closed, kept));
@@ -120,13 +127,11 @@ class DjlBuffersTest extends DjlFixture {
     NDArray whole = manager.ones(new Shape(2, 3), DataType.INT32);
     NDArray sparse = manager.ones(new Shape(2, 3)).toSparse(SparseFormat.COO);
     DeviceBuffer tiny = gpu.allocate("tiny", 0, DType.F8_E4M3, 2);
-    DeviceBuffer huge = gpu.allocateUninitialized("huge", 0, DType.U8, 1L << 31);
 
     assertFails(REFUSED, "F32[3, 2]", () -> DjlBuffers.copy(ctx(), turned, w));
     assertFails(REFUSED, "I32[2, 3]", () -> DjlBuffers.copy(ctx(), w, whole));
     assertFails(REFUSED, "sparse", () -> DjlBuffers.copy(ctx(), w, sparse));
     assertFails(REFUSED, "F8_E4M3", () -> DjlBuffers.toArray(ctx(), tiny, manager));
-    assertFails(REFUSED, "2 GiB", () -> DjlBuffers.toArray(ctx(), huge, manager));
     assertFails(REFUSED, "cannot be copied", () -> DjlBuffers.toBuffer(ctx(), manager.create("a")));
     assertEquals(6, whole.sum().getLong());
   }
@@ -139,9 +144,72 @@ class DjlBuffersTest extends DjlFixture {
     assertFails(REFUSED, "PyTorch", () -> DjlBuffers.toArray(ctx(), buffer, manager));
   }
 
-  /** The GPU bundle has MXNet, whose types and sparse formats differ. */
+  @Test
+  void aCopyOnTheDeviceMayPassTwoGibibytes() {
+    needsPyTorch();
+    long size = (1L << 31) + 3;
+    DeviceBuffer huge = gpu.allocate("huge", 0, DType.U8, size);
+    ctx().upload(huge, size - 3, new byte[] {1, 2, 3}, 0, 3);
+    NDArray array = DjlBuffers.toArray(ctx(), huge, manager);
+    ctx().zero(huge.slice(size - 3, 3));
+    DjlBuffers.copy(ctx(), array, huge);
+
+    byte[] end = new byte[4];
+    ctx().download(huge, size - 4, end, 0, 4);
+    assertArrayEquals(new byte[] {0, 1, 2, 3}, end);
+  }
+
+  @Test
+  void aCopyThroughTheHostWorksUpToTwoGibibytes() {
+    assumeTrue(!isPyTorch || device.isGpu(), "needs a GPU, or another engine than PyTorch");
+    NDManager onHost = manager.newSubManager(Device.cpu());
+    NDArray array = onHost.arange(6f);
+    assertEquals(array, DjlBuffers.toArray(ctx(), DjlBuffers.toBuffer(ctx(), array), onHost));
+
+    DeviceBuffer huge = gpu.allocateUninitialized("huge", 0, DType.U8, 1L << 31);
+    assertFails(REFUSED, "2 GiB", () -> DjlBuffers.toArray(ctx(), huge, onHost));
+  }
+
+  @Test
+  void aCopyFillsASliceOrAParameterInPlace() {
+    needsPyTorch();
+    DeviceBuffer source = DjlBuffers.toBuffer(ctx(), manager.create(new float[] {1, 2}));
+    NDArray whole = manager.zeros(new Shape(2, 2));
+    DjlBuffers.copy(ctx(), source, whole.get(":, 1"));
+    assertArrayEquals(new float[] {0, 1, 0, 2}, whole.toFloatArray());
+
+    NDArray weight = manager.zeros(new Shape(2));
+    weight.setRequiresGradient(true);
+    try (GradientCollector collector = manager.getEngine().newGradientCollector()) {
+      DjlBuffers.copy(ctx(), source, weight);
+      collector.backward(weight.square().sum());
+    }
+    assertArrayEquals(new float[] {2, 4}, weight.getGradient().toFloatArray());
+
+    NDArray broadcast = manager.zeros(new Shape(1)).broadcast(2);
+    DjlBuffers.copy(ctx(), source, broadcast);
+    assertArrayEquals(new float[] {1, 2}, broadcast.toFloatArray());
+  }
+
+  @Test
+  void anotherEngineIsToldThatOnlyPyTorchSharesMemory() {
+    assumeFalse(isPyTorch, "needs another engine than PyTorch");
+    DeviceBuffer w = gpu.allocate("w", 0, DType.F32, 2);
+    assertFails(REFUSED, "toArray", () -> DjlBuffers.view(ctx(), w, manager));
+    assertFails(
+        IllegalStateException.class,
+        "pytorch-engine",
+        () -> DjlBuffers.run(ctx(), List.of(), List.of(w), () -> {}));
+    try (Model model = Model.newInstance("model")) {
+      DefaultTrainingConfig config = new DefaultTrainingConfig(Loss.l2Loss());
+      assertFails(
+          REFUSED, "CheckpointListener", () -> ScopedTrainer.open(gpu, pool, model, config));
+    }
+  }
+
+  /** These tests also run on MXNet, whose types and sparse formats differ. */
   private void needsPyTorch() {
-    assumeTrue(manager.getEngine().getEngineName().equals("PyTorch"), "needs the PyTorch engine");
+    assumeTrue(isPyTorch, "needs the PyTorch engine");
   }
 
   private NDArray thereAndBack(NDArray array) {

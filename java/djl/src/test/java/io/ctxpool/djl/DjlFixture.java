@@ -3,6 +3,8 @@ package io.ctxpool.djl;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
+import ai.djl.Device;
+import ai.djl.engine.Engine;
 import ai.djl.ndarray.NDManager;
 import ai.djl.util.Utils;
 import io.ctxpool.ContextPool;
@@ -11,11 +13,16 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.function.Executable;
 
-/** Gives each test a runtime, a pool, and a manager of the engine on the class path. */
+/**
+ * Gives each test a runtime, a pool, and a manager of the engine on the class path. PyTorch's is on
+ * the runtime's device.
+ */
 abstract class DjlFixture {
   final GpuRuntime gpu = GpuRuntime.builder().devices(0).open();
   final ContextPool pool = gpu.limitedPool(2, 2);
-  final NDManager manager = NDManager.newBaseManager();
+  final boolean isPyTorch = Engine.getInstance().getEngineName().equals("PyTorch");
+  final Device device = isPyTorch ? TorchInterop.placeOf(gpu.device(0)) : Device.cpu();
+  final NDManager manager = NDManager.newBaseManager(device);
 
   @BeforeAll
   static void startNoEngineThatWouldUseTheNetwork() {

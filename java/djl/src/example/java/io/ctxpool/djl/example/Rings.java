@@ -1,5 +1,6 @@
 package io.ctxpool.djl.example;
 
+import ai.djl.Device;
 import ai.djl.Model;
 import ai.djl.engine.Engine;
 import ai.djl.ndarray.NDArray;
@@ -9,22 +10,23 @@ import ai.djl.ndarray.types.Shape;
 import ai.djl.nn.Activation;
 import ai.djl.nn.SequentialBlock;
 import ai.djl.nn.core.Linear;
+import ai.djl.nn.norm.BatchNorm;
+import ai.djl.nn.norm.Dropout;
 import ai.djl.training.DefaultTrainingConfig;
-import ai.djl.training.EasyTrain;
-import ai.djl.training.Trainer;
 import ai.djl.training.dataset.ArrayDataset;
-import ai.djl.training.dataset.Batch;
 import ai.djl.training.dataset.Dataset;
-import ai.djl.training.listener.TrainingListener;
 import ai.djl.training.loss.Loss;
 import ai.djl.training.optimizer.Optimizer;
 import ai.djl.training.tracker.Tracker;
 import ai.djl.translate.TranslateException;
+import io.ctxpool.Backend;
 import io.ctxpool.ContextPool;
 import io.ctxpool.GpuRuntime;
-import io.ctxpool.djl.CheckpointListener;
+import io.ctxpool.Scope;
+import io.ctxpool.djl.ScopedTrainer;
 import java.io.IOException;
 import java.nio.file.Path;
+import java.time.Duration;
 import java.util.Random;
 
 /** Teaches a small network to tell two rings apart. Kill it and run it again, and it carries on. */
@@ -46,65 +48,51 @@ public final class Rings {
   }
 
   /** Trains until this many epochs are done, counting those of earlier runs. */
-  public static Outcome train(Path directory, int epochs, TrainingListener... others)
-      throws IOException, TranslateException {
+  public static Outcome train(Path directory, int epochs) throws IOException, TranslateException {
     Engine.getInstance().setRandomSeed(1);
-    try (GpuRuntime gpu = GpuRuntime.open();
+    try (GpuRuntime gpu = GpuRuntime.builder().devices(0).open();
         ContextPool pool = gpu.limitedPool(1, 1);
-        Model model = Model.newInstance("rings")) {
+        Model model =
+            Model.newInstance(
+                "rings", gpu.backend() == Backend.CUDA ? Device.gpu() : Device.cpu())) {
       model.setBlock(
           new SequentialBlock()
-              .add(Linear.builder().setUnits(16).build())
+              .add(Linear.builder().setUnits(32).build())
+              .add(BatchNorm.builder().build())
               .add(Activation::relu)
+              .add(Dropout.builder().optRate(0.1f).build())
               .add(Linear.builder().setUnits(2).build()));
-      CheckpointListener saver =
-          CheckpointListener.builder(gpu.scope("rings"), pool, directory).everyBatches(5).open();
-      long resumedAt = saver.batches();
-      System.out.println("Starting after " + saver.epochs() + " of " + epochs + " epochs");
-
-      Optimizer sgd =
-          Optimizer.sgd()
-              .setLearningRateTracker(Tracker.factor().setBaseValue(0.1f).setFactor(0.999f).build())
-              .optBeginNumUpdate(Math.toIntExact(resumedAt))
-              .build();
+      Tracker rate = Tracker.factor().setBaseValue(0.01f).setFactor(0.999f).build();
       DefaultTrainingConfig config =
           new DefaultTrainingConfig(Loss.softmaxCrossEntropyLoss())
-              .optOptimizer(sgd)
-              .addTrainingListeners(saver)
-              .addTrainingListeners(others);
+              .optOptimizer(Optimizer.adam().optLearningRateTracker(rate).build())
+              .optDevices(new Device[] {model.getNDManager().getDevice()});
+      NDList rings = rings(model.getNDManager());
+      Dataset dataset =
+          new ArrayDataset.Builder()
+              .setData(rings.get(0))
+              .optLabels(rings.get(1))
+              .setSampling(BATCH, /* random= */ true)
+              .build();
 
-      try (Trainer trainer = model.newTrainer(config)) {
-        saver.initialize(trainer, new Shape(BATCH, 2));
-        NDList rings = rings(trainer.getManager());
-        Dataset dataset =
-            new ArrayDataset.Builder()
-                .setData(rings.get(0))
-                .optLabels(rings.get(1))
-                .setSampling(BATCH, /* random= */ false)
-                .build();
-        while (saver.epochs() < epochs) {
-          finishEpoch(trainer, dataset, saver.batchesInEpoch());
-        }
+      Scope scope = gpu.scope("rings");
+      try (ScopedTrainer trainer = ScopedTrainer.open(scope, pool, model, config)) {
+        trainer.initialize(new Shape(BATCH, 2));
+        scope.restoreIfPresent(directory);
+        long resumedAt = trainer.batches();
+        System.out.println("Starting after " + trainer.epochs() + " of " + epochs + " epochs");
+
+        scope.checkpointEvery(directory, Duration.ofSeconds(1));
+        scope.checkpointOnShutdown(directory, Duration.ofSeconds(10));
+        trainer.fit(epochs, dataset, null);
+        scope.checkpoint(directory);
+
         NDList scores = trainer.evaluate(new NDList(rings.get(0)));
         NDArray right = scores.head().argMax(1).eq(rings.get(1));
         float loss = trainer.getLoss().evaluate(new NDList(rings.get(1)), scores).getFloat();
         return new Outcome(resumedAt, loss, (float) right.countNonzero().getLong() / POINTS);
       }
     }
-  }
-
-  private static void finishEpoch(Trainer trainer, Dataset dataset, long done)
-      throws IOException, TranslateException {
-    long index = 0;
-    for (Batch batch : trainer.iterateDataset(dataset)) {
-      try (batch) {
-        if (index++ >= done) {
-          EasyTrain.trainBatch(trainer, batch);
-          trainer.step();
-        }
-      }
-    }
-    trainer.notifyListeners(listener -> listener.onEpoch(trainer));
   }
 
   /** Points near circles of radius 1 and 2, and which circle each is near. */

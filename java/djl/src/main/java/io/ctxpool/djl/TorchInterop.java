@@ -1,0 +1,70 @@
+package io.ctxpool.djl;
+
+import ai.djl.Device;
+import ai.djl.engine.Engine;
+import ai.djl.engine.StandardCapabilities;
+import ai.djl.ndarray.NDManager;
+import io.ctxpool.Backend;
+import io.ctxpool.Context;
+import io.ctxpool.DeviceBuffer;
+import java.util.List;
+
+/**
+ * Runs PyTorch's work in an interop block.
+ *
+ * <p>Note [Fork and join]. Outside a block DJL works on PyTorch's own stream, which a context's
+ * stream never waits for by itself. So a block starts behind that stream's work, and that stream
+ * goes on behind the block's. Arrays can then cross a block's edges either way, and PyTorch's
+ * allocator, which reuses memory on the stream that first had it, never reuses it too soon. Neither
+ * wait holds up the host.
+ */
+final class TorchInterop {
+  private static final String ENGINE = "PyTorch";
+
+  private TorchInterop() {}
+
+  static boolean isPyTorch(NDManager manager) {
+    return manager.getEngine().getEngineName().equals(ENGINE);
+  }
+
+  /** DJL's name for the place where this device's buffers are. */
+  static Device placeOf(io.ctxpool.Device device) {
+    return device.backend() == Backend.CUDA ? Device.gpu(device.ordinal()) : Device.cpu();
+  }
+
+  /** Loads the engine, and refuses one that could not work on the device. */
+  static void checkEngine(io.ctxpool.Device device) {
+    if (!Engine.hasEngine(ENGINE)) {
+      throw new IllegalStateException("this needs PyTorch: add ai.djl.pytorch:pytorch-engine");
+    }
+    Engine engine = Engine.getEngine(ENGINE);
+    if (placeOf(device).isGpu() && !engine.hasCapability(StandardCapabilities.CUDA)) {
+      throw new IllegalStateException(
+          "PyTorch cannot use %s, as %s has no CUDA; add a pytorch-native jar that has"
+              .formatted(device, LibTorch.file("cpu").getParent()));
+    }
+  }
+
+  static void run(Context ctx, List<DeviceBuffer> reads, List<DeviceBuffer> writes, Runnable code) {
+    Device place = placeOf(ctx.device());
+    if (place.isGpu()) {
+      ctx.interop(reads, writes, lent -> onStream(lent.streamHandle(), place.getDeviceId(), code));
+    } else {
+      // On the CPU PyTorch works at once, not on the stream. The empty block puts the stream behind
+      // other contexts' work on the buffers, so that waiting for it waits for them too.
+      ctx.interop(reads, writes, lent -> {});
+      ctx.synchronize();
+      ctx.interop(reads, writes, lent -> code.run());
+    }
+  }
+
+  private static void onStream(long stream, int ordinal, Runnable code) {
+    long outer = LibTorch.currentStream(ordinal);
+    CudaStreams.order(outer, stream);
+    try {
+      LibTorch.withStream(stream, ordinal, code);
+    } finally {
+      CudaStreams.order(stream, outer);
+    }
+  }
+}
