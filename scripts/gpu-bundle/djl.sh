@@ -1,4 +1,45 @@
-# Sourced by the DJL bundle's `run`. Sets the tests up as java/djl/build.gradle.kts does.
+# Sourced by the DJL bundle's `run`. Puts DJL on the libtorch of this host's Python, and sets the tests up as
+# java/djl/build.gradle.kts does. It needs that Python's torch, and g++ or the compiler in CXX.
 
 export DJL_OFFLINE=true OPT_OUT_TRACKING=true DJL_CACHE_DIR=$home/djl-cache OMP_NUM_THREADS=1
 check_jni=
+
+torch=$("$RUN_PYTHON" -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])' 2>/dev/null)
+if [[ ! -f $torch/lib/libtorch.so ]]; then
+  echo "This bundle needs PyTorch, and $RUN_PYTHON has none. Set RUN_PYTHON to a Python that has." >&2
+  exit 1
+fi
+
+# The version and the flavour only name the folder where DJL looks for its JNI library. With any flavour,
+# libtorch.so brings in its own CUDA half.
+export PYTORCH_LIBRARY_PATH=$torch/lib PYTORCH_VERSION=2.7.1 PYTORCH_FLAVOR=cpu
+djl_jni=$DJL_CACHE_DIR/pytorch/$PYTORCH_VERSION-$PYTORCH_FLAVOR-linux-$(uname -m)/$(<"$home/djl-jni/version")-libdjl_torch.so
+
+# PyTorch and ctxpool share one cuBLAS, which must be the one that PyTorch came with.
+for folder in "$torch"/../nvidia/cu[0-9][0-9]/lib; do
+  [[ ! -d $folder ]] || LD_LIBRARY_PATH=$folder:$LD_LIBRARY_PATH
+done
+
+# DJL's published JNI library suits one version of libtorch only.
+build_djl_jni() (
+  cd "$home/djl-jni" && mkdir -p "${djl_jni%/*}" || exit
+  # Without --all, nproc would answer with OMP_NUM_THREADS.
+  ls -S ./*.cc | xargs -P "$(nproc --all)" -n 1 ${CXX:-g++} -std=c++17 -O1 -w -fPIC -c \
+    -Iinclude "-I$torch/include" "-I$torch/include/torch/csrc/api/include" &&
+    ${CXX:-g++} -shared ./*.o -o built.so "-L$torch/lib" -ltorch -ltorch_cpu -lc10 "-Wl,-rpath,$torch/lib" &&
+    mv built.so "$djl_jni"
+)
+
+if [[ ! -f $djl_jni ]]; then
+  echo "== building DJL's JNI library for $torch"
+  if ! build_djl_jni &>"$logs/djl-jni.log"; then
+    tail -20 "$logs/djl-jni.log" >&2
+    exit 1
+  fi
+  echo "built after $SECONDS s"
+fi
+
+run_all() {
+  run_junit
+  run_java io.ctxpool.djl.bench.TrainingBenchmark
+}
