@@ -59,12 +59,13 @@ final class TorchInterop {
   }
 
   private static void onStream(long stream, int ordinal, Runnable code) {
+    CudaDriver.keepPrimaryContext(ordinal);
     long outer = LibTorch.currentStream(ordinal);
-    CudaStreams.order(outer, stream);
+    CudaDriver.order(outer, stream);
     try {
       LibTorch.withStream(stream, ordinal, code);
     } finally {
-      CudaStreams.order(stream, outer);
+      CudaDriver.order(stream, outer);
     }
   }
 }

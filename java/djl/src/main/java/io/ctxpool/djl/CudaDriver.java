@@ -2,16 +2,32 @@ package io.ctxpool.djl;
 
 import ai.djl.engine.EngineException;
 import com.sun.jna.Native;
+import java.util.Set;
+import java.util.concurrent.ConcurrentHashMap;
 
-/** Orders two CUDA streams through the driver, since libtorch's C functions have no events. */
-final class CudaStreams {
+/** The calls of the CUDA driver that libtorch's C functions have no counterpart for. */
+final class CudaDriver {
   private static final int CU_EVENT_DISABLE_TIMING = 2;
 
+  private static final Set<Integer> KEPT = ConcurrentHashMap.newKeySet();
+
   static {
-    Native.register(CudaStreams.class, "libcuda.so.1");
+    Native.register(CudaDriver.class, "libcuda.so.1");
   }
 
-  private CudaStreams() {}
+  private CudaDriver() {}
+
+  /**
+   * Keeps a card's primary context for the life of the process. PyTorch's caches count on that, but
+   * in a block it finds the context current already, and the runtime that made it may close.
+   */
+  static void keepPrimaryContext(int ordinal) {
+    if (KEPT.add(ordinal)) {
+      int[] card = new int[1];
+      check("cuDeviceGet", cuDeviceGet(card, ordinal));
+      check("cuDevicePrimaryCtxRetain", cuDevicePrimaryCtxRetain(new long[1], card[0]));
+    }
+  }
 
   /**
    * Puts what {@code later} gets from now on behind what {@code earlier} has now. The host does not
@@ -34,6 +50,10 @@ final class CudaStreams {
       throw new EngineException(call + " failed with CUDA error " + status);
     }
   }
+
+  private static native int cuDeviceGet(int[] card, int ordinal);
+
+  private static native int cuDevicePrimaryCtxRetain(long[] context, int card);
 
   private static native int cuEventCreate(long[] event, int flags);
 
