@@ -57,8 +57,8 @@ impl Engine {
         let mut quiet: Option<(u64, Instant)> = None;
         let tick = move |engine: &Arc<Engine>| {
             let gate = engine.gate().clone();
-            let in_use = !gate.is_suspended() && engine.memory.open_heaps().next().is_some();
-            let activity = gate.activity().filter(|_| in_use);
+            // With no device open too, since the GPU's work may all be another library's.
+            let activity = gate.activity().filter(|_| !gate.is_suspended());
             match quiet.filter(|&(calls, _)| Some(calls) == activity) {
                 None => quiet = activity.map(|calls| (calls, Instant::now())),
                 Some((_, since)) if since.elapsed() >= idle => {

@@ -52,6 +52,11 @@ pub(crate) trait LeaseSource: Send + Sync + 'static {
     /// Adds its open leases. Bindings to threads are not leases.
     fn open_leases(&self, into: &mut Vec<Holding>);
 
+    /// How many it has ever granted, where a lease can come and go with no call.
+    fn leases_granted(&self) -> u64 {
+        0
+    }
+
     /// The gate may now admit or refuse someone who is waiting.
     fn gate_changed(&self);
 

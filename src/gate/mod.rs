@@ -279,10 +279,11 @@ impl Gate {
         self.sources().iter().for_each(|source| source.release_scratch());
     }
 
-    /// A number that changes with every call, or `None` while a call or lease is open.
+    /// A number that changes with every call and lease, or `None` while a call or lease is open.
     pub fn activity(&self) -> Option<u64> {
         let idle = !self.in_flight(|_| true) && self.open_leases().is_empty();
-        idle.then(|| self.calls.iter().map(|calls| calls.lock().made).sum())
+        let leases: u64 = self.sources().iter().map(|source| source.leases_granted()).sum();
+        idle.then(|| leases + self.calls.iter().map(|calls| calls.lock().made).sum::<u64>())
     }
 
     fn in_flight(&self, counts: impl Fn(&Touch) -> bool) -> bool {

@@ -84,7 +84,7 @@ impl PoolInner {
         // A closed pool has no table, only the leases that are still out.
         stats.total = stats.total.max(stats.active);
         stats.idle = stats.total - stats.active;
-        stats.acquired = self.stripes.iter().map(|stripe| stripe.lock().granted).sum();
+        stats.acquired = crate::gate::LeaseSource::leases_granted(self);
         (stats.reclaimed, stats.timeouts) = (self.reclaimed.load(SeqCst), self.timeouts.load(SeqCst));
         stats
     }

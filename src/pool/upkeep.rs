@@ -118,6 +118,10 @@ impl LeaseSource for PoolInner {
         into.extend(self.holdings(false));
     }
 
+    fn leases_granted(&self) -> u64 {
+        self.stripes.iter().map(|stripe| stripe.lock().granted).sum()
+    }
+
     fn release_scratch(&self) {
         let table = self.table.lock();
         let places = table.per_device.iter().flat_map(|contexts| contexts.places.iter().flatten());

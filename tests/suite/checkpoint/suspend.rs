@@ -203,6 +203,17 @@ fn one_setting_suspends_when_idle_and_resumes_on_demand() {
 }
 
 #[test]
+fn a_process_that_only_takes_leases_suspends_when_idle() {
+    let builder = Runtime::builder().backend(Backend::Host);
+    let rig = Rig::with(builder.suspend_when_idle(SuspendLevel::Full, Duration::from_millis(10)));
+    for _ in 0..3 {
+        eventually(|| rig.suspend_level() == Some(SuspendLevel::Full));
+        let _lease = rig.lease(0);
+        assert_eq!((rig.suspend_level(), rig.faults.opened_devices()), (None, vec![]));
+    }
+}
+
+#[test]
 fn state_that_needs_a_lease_fails_at_once_while_suspended_unless_that_ends_on_demand() {
     let (rig, directory) = (Arc::new(Rig::on(Backend::Host)), in_memory());
     rig.put("w", &[1]);
