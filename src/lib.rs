@@ -31,6 +31,8 @@ mod residency;
 
 mod pool;
 
+mod allocator;
+
 pub mod checkpoint;
 
 mod coordinator;
@@ -51,6 +53,7 @@ mod jvm;
 #[doc(hidden)]
 pub mod testing;
 
+pub use allocator::{AllocatorFunctions, ScopeAllocator};
 pub use backend::{Backend, StreamPriority};
 pub use compute::{Blas, GemmOptions, Interop, Kernel, KernelSource, Launch, Solver};
 #[cfg(feature = "grpc")]

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+pub use crate::allocator::refuse_from;
 use crate::backend::*;
 use crate::error::{Bytes, Detail, Error, ErrorKind, Result};
 

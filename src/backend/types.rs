@@ -96,6 +96,8 @@ pub(crate) struct DeviceInfo {
     pub total_memory: u64,
     /// Major and minor; zeros on the host.
     pub compute_capability: (u32, u32),
+    /// It has only some of its card's multiprocessors, and only its own streams keep to them.
+    pub is_partition: bool,
     /// Streaming multiprocessors.
     pub compute_units: u32,
     /// Peak bytes a second, of which a partition has its share. On the host only the ratios mean anything.

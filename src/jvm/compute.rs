@@ -47,7 +47,7 @@ fn with_arguments(mut launch: Launch, arguments: &[i64], mut structures: &[u8]) 
     Ok(launch)
 }
 
-fn buffers(handles: &[i64]) -> Result<Vec<Buffer>> {
+pub(super) fn buffers(handles: &[i64]) -> Result<Vec<Buffer>> {
     handles.iter().map(|&handle| BUFFERS.get(handle as u64)).collect()
 }
 

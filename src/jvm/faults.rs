@@ -44,6 +44,11 @@ natives! { Faults;
         faults(&hosted).map(|faults| faults.poison(device as usize))
     }
 
+    plain fn refuseFrom(nth: u64) {
+        crate::testing::refuse_from(nth);
+        Ok(())
+    }
+
     plain fn panic() {
         panic!("asked for by a test")
     }

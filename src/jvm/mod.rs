@@ -5,6 +5,7 @@
 
 #[macro_use]
 mod bridge;
+mod allocator;
 mod buffer;
 mod checkpoints;
 mod compute;
@@ -18,6 +19,7 @@ mod events;
 #[cfg(feature = "testing")]
 mod faults;
 mod handles;
+mod onnxruntime;
 mod pool;
 mod residency;
 mod runtime;

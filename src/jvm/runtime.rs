@@ -124,6 +124,10 @@ natives! { NativeRuntime;
         Ok(())
     }
 
+    plain fn isScopeClosed(handle: u64) -> bool {
+        Ok(!SCOPES.get(handle).is_ok_and(|scope| scope.check_open().is_ok()))
+    }
+
     plain fn closeScope(handle: u64) {
         SCOPES.get(handle).map_or(Ok(()), |scope| super::checkpoints::having_waited(|| scope.close()))
     }

@@ -15,6 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::arena::{Arena, Grid};
 use super::backing::{Backing, LARGEST_PIECE};
 use super::budget::Budget;
+use super::raw::RunFigures;
 use super::region_arenas::RegionArenas;
 use super::retained::Retainers;
 use super::{Share, Shared};
@@ -63,6 +64,7 @@ pub(crate) struct Heap {
     /// The buffers that the embedder has found unreachable and still open.
     pub(super) leaks: AtomicU64,
     pub(super) retainers: Mutex<Retainers>,
+    pub runs: RunFigures,
 }
 
 pub(super) struct HeapCore {
@@ -138,6 +140,7 @@ impl Heap {
             peers: Mutex::default(),
             leaks: AtomicU64::new(0),
             retainers: Mutex::default(),
+            runs: RunFigures::default(),
         })
     }
 

@@ -106,9 +106,25 @@ impl Heap {
     pub fn with_retry_unless<T>(
         &self,
         give_up: &dyn Fn() -> Result<()>,
+        attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        self.retry(Some(0), give_up, attempt)
+    }
+
+    /// [`Heap::with_retry`] from inside another library's frames, where the embedder can neither wait nor be called.
+    pub fn with_native_retry<T>(&self, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        Caller { embedded: false, ..Caller::current() }.run(|| self.retry(None, &|| Ok(()), attempt))
+    }
+
+    /// `step` is the embedder's next rung, or `None` to leave its rungs out.
+    #[inline]
+    fn retry<T>(
+        &self,
+        mut step: Option<u32>,
+        give_up: &dyn Fn() -> Result<()>,
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
-        let (mut ladder, mut step) = (None, 0);
+        let mut ladder = None;
         loop {
             match attempt() {
                 Err(error) if error.detail() != Detail::None => {
@@ -124,7 +140,7 @@ impl Heap {
     fn climb(
         &self,
         own: &mut Option<Ladder>,
-        step: &mut u32,
+        step: &mut Option<u32>,
         error: &Error,
         give_up: &dyn Fn() -> Result<()>,
     ) -> Result<()> {
@@ -171,7 +187,9 @@ impl Heap {
                     else {
                         return Err(error);
                     };
-                    *step = shared.gate.embedder().relieve(device, bytes, *step, false).ok_or(error)?;
+                    let next =
+                        step.and_then(|step| shared.gate.embedder().relieve(device, bytes, step, false));
+                    *step = Some(next.ok_or(error)?);
                     return Ok(());
                 }
             }

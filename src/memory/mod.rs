@@ -22,6 +22,7 @@ mod parking;
 mod peer;
 mod pinned;
 mod ranges;
+mod raw;
 mod region;
 mod region_arenas;
 #[cfg(test)]
@@ -52,6 +53,7 @@ pub(crate) use parking::{Placement, Transit};
 pub use peer::PeerAccess;
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned::{HostMemory, PinnedMemory};
+pub(crate) use raw::RawBlock;
 pub(crate) use region::{Departure, Exposure, Phase, Pin, Region, Regions, Share};
 pub use region_stats::{Residency, ResidencyStats};
 pub(crate) use requests::{

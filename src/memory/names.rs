@@ -31,6 +31,8 @@ struct State {
     regions: PrefixMap<Arc<Region>>,
     /// The scopes that have promised to leave no undeclared work running.
     undrained: PrefixMap<()>,
+    /// The bytes in each scope's raw blocks.
+    raw_bytes: PrefixMap<Arc<AtomicU64>>,
     /// For each frozen scope, the buffers that have been closed since it froze.
     frozen: PrefixMap<Vec<(Kept, Loan)>>,
 }
@@ -101,7 +103,14 @@ impl Names {
     }
 
     pub fn bytes_under(&self, prefix: &str) -> u64 {
-        self.state.lock().buffers.under(prefix).map(|(_, buffer)| buffer.size_bytes()).sum()
+        let state = self.state.lock();
+        let raw = state.raw_bytes.under(prefix).map(|(_, bytes)| bytes.load(SeqCst));
+        state.buffers.under(prefix).map(|(_, buffer)| buffer.size_bytes()).chain(raw).sum()
+    }
+
+    /// Where a scope's raw blocks are counted, until it closes.
+    pub fn raw_bytes_of(&self, prefix: &Arc<str>) -> Arc<AtomicU64> {
+        self.state.lock().raw_bytes.entry(prefix.clone()).or_default().clone()
     }
 
     /// The end of the work that writes a scope's buffers, and with `reads` of the work that reads them. `None` if
@@ -229,6 +238,7 @@ impl Names {
         let mut state = self.state.lock();
         let (mut buffers, regions) = (state.buffers.remove_under(prefix), state.regions.remove_under(prefix));
         state.undrained.remove_under(prefix);
+        state.raw_bytes.remove_under(prefix);
         buffers.iter().for_each(|(name, buffer)| state.keep_if_frozen(name, buffer));
         self.version.fetch_add(1, SeqCst);
         drop(state);

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::scopes::OpenScope;
 use super::{Core, ScopeOptions};
+use crate::allocator::ScopeAllocator;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
 use crate::memory::{Buffer, Init, Names, ScopeSet};
@@ -106,7 +107,7 @@ impl Scope {
         Ok(inner.map(|scope| (scope.name()[self.prefix().len()..].to_owned(), scope)).collect())
     }
 
-    /// The bytes in this scope's buffers and those of the scopes inside it, wherever they are.
+    /// The bytes in the buffers and allocators of this scope and of those inside it, wherever they are.
     pub fn size_bytes(&self) -> Result<u64> {
         self.check_open().map(|()| self.core.memory.shared.names.bytes_under(self.prefix()))
     }
@@ -156,6 +157,13 @@ impl Scope {
         // A close that came meanwhile may have missed it.
         self.check_open().inspect_err(|_| self.core.memory.shared.names.discard(&buffer))?;
         Ok(buffer)
+    }
+
+    /// Lends this scope's memory on a device to another library.
+    pub fn allocator(&self, device: usize) -> Result<ScopeAllocator> {
+        let (heap, names) = (self.core.memory.device(device)?.heap(), &self.core.memory.shared.names);
+        self.check_open()?;
+        Ok(ScopeAllocator::new(heap, self.set().regions.first().cloned(), names.raw_bytes_of(self.prefix())))
     }
 
     /// The buffer of this name, which must exist.

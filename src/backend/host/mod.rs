@@ -57,6 +57,7 @@ impl Host {
                 name: format!("Host CPU {ordinal}"),
                 total_memory: memory.total,
                 compute_capability: (0, 0),
+                is_partition: !selection.partitions.is_empty(),
                 compute_units,
                 memory_bandwidth: compute_units.into(),
             }));

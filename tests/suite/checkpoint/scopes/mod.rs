@@ -1,5 +1,6 @@
 //! Scopes that are independent, and scopes that are evicted.
 
+mod allocators;
 mod eviction;
 mod independence;
 mod limits;

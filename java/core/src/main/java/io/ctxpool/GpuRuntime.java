@@ -38,6 +38,7 @@ public final class GpuRuntime extends Scope {
   final Calls calls;
   final Leaks leaks;
   final Owners owners = new Owners();
+  final Allocators allocators = new Allocators();
   final Beans beans;
   final FinalCheckpoints finals;
 
@@ -310,9 +311,14 @@ public final class GpuRuntime extends Scope {
     closing.lock();
     try {
       if (!closed) {
+        // While suspended, a teardown would wait for the resume.
+        if (suspendLevel().isEmpty()) {
+          allocators.under("").forEach(ScopeAllocator::close);
+        }
         closed = true;
         Daemons.runAndWait(() -> NativeRuntime.close(handle));
         writing.forEach(durable -> durable.handle((saved, failure) -> true).join());
+        closeOrphanedAllocators();
         forgetAll();
       }
     } finally {

@@ -57,7 +57,7 @@ public final class Interop {
     }
   }
 
-  private static long[] handles(List<DeviceBuffer> buffers) {
+  static long[] handles(List<DeviceBuffer> buffers) {
     return buffers.stream().mapToLong(buffer -> buffer.handle).toArray();
   }
 

@@ -34,6 +34,8 @@ final class NativeRuntime {
 
   static native void stopWaiting(long caller, long runtime);
 
+  static native boolean isScopeClosed(long scope);
+
   static native void closeScope(long scope);
 
   static native void forgetScope(long scope);

@@ -28,7 +28,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   private final @Nullable GpuRuntime runtime;
 
   /** Empty for the root. Otherwise it ends in a slash. */
-  private final String prefix;
+  final String prefix;
 
   Scope(@Nullable GpuRuntime runtime, long scopeHandle, String prefix) {
     this.runtime = runtime;
@@ -87,7 +87,9 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
     return Collections.unmodifiableMap(scopes);
   }
 
-  /** The bytes in this scope's buffers and those of the scopes inside it, wherever they are. */
+  /**
+   * The bytes in the buffers and allocators of this scope and those inside it, wherever they are.
+   */
   public long sizeBytes() {
     return ask(NativeRuntime::scopeBytes);
   }
@@ -163,6 +165,22 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    */
   public DeviceBuffer getOrAllocate(String name, int device, DType dtype, long... shape) {
     return named(name, device, dtype, shape, /* zeros= */ true, /* orGet= */ true);
+  }
+
+  /**
+   * Lends this scope's memory on a device to a native library, until either is closed.
+   *
+   * @param teardown has the library let go of its blocks. It is run once, when the allocator, this
+   *     scope or the runtime closes
+   */
+  public ScopeAllocator allocator(int device, Runnable teardown) {
+    ScopeAllocator allocator = new ScopeAllocator(this, device, teardown);
+    runtime().allocators.add(allocator);
+    // A close that came meanwhile may have missed it.
+    if (isClosed()) {
+      allocator.close();
+    }
+    return allocator;
   }
 
   /**
@@ -383,8 +401,8 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   }
 
   /**
-   * Closes this scope's buffers and the scopes inside it, and frees the name. Closing again does
-   * nothing.
+   * Closes this scope's buffers and allocators and the scopes inside it, and frees the name.
+   * Closing again does nothing.
    *
    * <p>An evictable scope's buffers stay until the leases that name it, or are waiting to, have
    * closed. This does not wait for them.
@@ -392,7 +410,24 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   @Override
   public void close() {
     runtime().finals.beforeClose();
+    // While their blocks can still be woken, and never those of a newer scope of this name.
+    if (!isClosed()) {
+      runtime().allocators.under(prefix).forEach(ScopeAllocator::close);
+    }
     runtime().calls.run(caller -> NativeRuntime.closeScope(scopeHandle));
+    closeOrphanedAllocators();
+  }
+
+  void closeOrphanedAllocators() {
+    for (ScopeAllocator allocator : runtime().allocators.under(prefix)) {
+      if (allocator.scope.isClosed()) {
+        allocator.close();
+      }
+    }
+  }
+
+  private boolean isClosed() {
+    return ask(NativeRuntime::isScopeClosed);
   }
 
   @Override

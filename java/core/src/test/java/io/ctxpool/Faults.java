@@ -23,5 +23,8 @@ final class Faults {
 
   static native void poison(long runtime, int device);
 
+  /** Refuses this thread's allocators' runs from their nth allocation on. 0 ends that. */
+  static native void refuseFrom(long nth);
+
   static native void panic();
 }

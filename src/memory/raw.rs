@@ -1,0 +1,95 @@
+//! Memory with no name, type or record of its uses, for another library to hold. See [`crate::allocator`].
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use super::heap::own_lane;
+use super::limits::Room;
+use super::{Exposure, Heap, Kind, Need, Phase, Region};
+use crate::backend::Span;
+use crate::error::Result;
+use crate::stream::Marks;
+
+/// Freed when dropped, which must be after the work on it has finished.
+pub(crate) struct RawBlock {
+    heap: Arc<Heap>,
+    lane: usize,
+    span: Span,
+    region: Option<Arc<Region>>,
+    /// The bytes in its scope's raw blocks.
+    scope_bytes: Arc<AtomicU64>,
+}
+
+/// What the libraries' runs on one device have, all of which they will give back without anyone's help.
+#[derive(Default)]
+pub(crate) struct RunFigures {
+    pub bytes: AtomicU64,
+    pub begun: AtomicU64,
+    pub ended: AtomicU64,
+}
+
+impl RawBlock {
+    /// Takes a block that no work is using, in a `region` that the caller has pinned.
+    pub fn take(
+        heap: &Arc<Heap>,
+        bytes: u64,
+        region: Option<&Arc<Region>>,
+        scope_bytes: &Arc<AtomicU64>,
+    ) -> Result<RawBlock> {
+        let (lane, kind) = (own_lane(), kind_in(region));
+        let (address, last_uses) = heap
+            .allocate(lane, kind, bytes, None)
+            .map_err(|error| Need::attach(&error, region.into_iter()))?;
+        if let Some(region) = region {
+            region.add(heap, bytes);
+            region.expose(Exposure::Ordered);
+        }
+        scope_bytes.fetch_add(bytes, SeqCst);
+        let (heap, region, scope_bytes) = (heap.clone(), region.cloned(), scope_bytes.clone());
+        let block = RawBlock { heap, lane, span: Span { address, bytes }, region, scope_bytes };
+        if !last_uses.is_finished() {
+            last_uses.synchronize()?;
+        }
+        Ok(block)
+    }
+
+    pub fn span(&self) -> Span {
+        self.span
+    }
+}
+
+fn kind_in(region: Option<&Arc<Region>>) -> Kind {
+    region.map_or(Kind::Anonymous, |region| Kind::Evictable(region.id))
+}
+
+impl Drop for RawBlock {
+    fn drop(&mut self) {
+        let Span { address, bytes } = self.span;
+        self.heap.free(self.lane, kind_in(self.region.as_ref()), address, bytes, Marks::default());
+        if let Some(region) = &self.region {
+            region.remove(&self.heap, bytes);
+        }
+        self.scope_bytes.fetch_sub(bytes, SeqCst);
+    }
+}
+
+impl Heap {
+    /// The most that a run in `own` could have under the limits. It takes no notice of the card.
+    pub fn most_for_a_run(&self, own: Option<&Arc<Region>>) -> u64 {
+        let own = own.map_or(0, |own| own.share_on(self.index).blocks);
+        (self.room_for_regions() + self.runs.bytes.load(SeqCst)).min(self.capacity()).saturating_sub(own)
+    }
+
+    /// The room that there is now, and what is in the way of more but will not stay, the runs' bytes aside: the
+    /// checkpoints' loans, and the regions other than `own` that can leave.
+    pub fn room_now_and_later(&self, own: Option<&Arc<Region>>) -> Result<(u64, u64)> {
+        let Room { under_limit, to_map, on_card, slack, .. } = self.room(false)?;
+        let can_leave = |region: &&Arc<Region>| {
+            let status = region.status();
+            !status.kept && status.phase != Phase::Away && own.is_none_or(|own| own.id != region.id)
+        };
+        let regions = self.shared.names.regions("");
+        let leaving: u64 = regions.iter().filter(can_leave).map(|it| it.share_on(self.index).blocks).sum();
+        Ok((under_limit.min(to_map.min(on_card).saturating_add(slack)), leaving + self.lent.load(SeqCst)))
+    }
+}
