@@ -116,10 +116,12 @@ fun registerTaggedTest(name: String, tags: String) =
         mustRunAfter("test")
     }
 
-// Only the core has such tests.
-if (name == "core") {
+// Only these have such tests.
+if (name == "core" || name == "onnxruntime") {
     val virtualThreadTest = registerTaggedTest("virtualThreadTest", "virtual-threads & !soak")
     tasks.named("check") { dependsOn(virtualThreadTest) }
+}
+if (name == "core") {
     registerTaggedTest("soakTest", "soak").configure { systemProperties(providers.systemPropertiesPrefixedBy("soak.").get()) }
 }
 

@@ -6,6 +6,7 @@ val published =
         "djl" to "ctxpool's buffers and checkpoints for the Deep Java Library",
         "javacpp" to "ctxpool's streams, handles and buffers as JavaCPP's CUDA types",
         "micrometer" to "ctxpool's pool, memory and checkpoint figures for Micrometer",
+        "onnxruntime" to "ONNX Runtime's models in ctxpool's scopes and pools",
         "spark" to "ctxpool's runtimes and checkpoints for Apache Spark",
     )
 

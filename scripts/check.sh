@@ -88,7 +88,7 @@ count_tests() {
 
 run_tests() {
   export CTXPOOL_BACKEND=${CTXPOOL_BACKEND:-host}
-  local venv gpu_tests=() tasks=(checkJavaFormat writeApiClassPath test)
+  local venv gpu_tests=() tasks=(checkJavaFormat writeApiClassPath test oldestTest otherEngineTest)
   venv=$(python_venv) || die "cannot set up Python; on Debian or Ubuntu, install python3-venv"
   export RUN_PYTHON=$venv/bin/python
   [[ ${CTXPOOL_BACKEND,,} != cuda ]] || gpu_tests=(--include-ignored)

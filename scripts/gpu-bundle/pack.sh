@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # `./run gpu-bundle`: packs the tests, the demo, the benchmarks and a JDK into build/gpu-bundle.
-# `./run gpu-bundle djl|spark`: packs that module's tests, its framework and a JDK into a folder beside it.
+# `./run gpu-bundle djl|onnxruntime|spark`: packs that module's tests, its framework and a JDK into a folder beside it.
 set -euo pipefail
 
 root=$(readlink -f "$(dirname "$(readlink -f "$0")")/../..")
@@ -18,12 +18,16 @@ case $* in
     kind=djl bundle=build/gpu-bundle-djl
     java_modules=(djl)
     ;;
+  onnxruntime)
+    kind=onnxruntime bundle=build/gpu-bundle-onnxruntime
+    java_modules=(onnxruntime)
+    ;;
   spark)
     kind=spark bundle=build/gpu-bundle-spark
     java_modules=(spark)
     jdk_modules+=,java.desktop,java.security.jgss,jdk.incubator.vector,jdk.security.auth
     ;;
-  *) die "there is no bundle '$*': choose djl, spark, or nothing for the main one" ;;
+  *) die "there is no bundle '$*': choose djl, onnxruntime, spark, or nothing for the main one" ;;
 esac
 stage=$bundle-stage
 
@@ -81,8 +85,6 @@ stage_framework() {
   stage_java
   cp scripts/gpu-bundle/$kind.sh $stage/framework.sh
 }
-
-stage_djl() { stage_framework; }
 
 # Executors have Spark and JUnit installed, and fetch this project's jars from the driver.
 stage_spark() {

@@ -1,0 +1,13 @@
+package io.ctxpool;
+
+/** Has this thread's runs refused from their nth allocation on, until closed. */
+public final class Refusals implements AutoCloseable {
+  public Refusals(int nth) {
+    Faults.refuseFrom(nth);
+  }
+
+  @Override
+  public void close() {
+    Faults.refuseFrom(0);
+  }
+}
