@@ -7,3 +7,8 @@ fi
 export ORT_DISABLE_TELEMETRY=1
 java+=("-Donnxruntime.native.path=$home/native")
 check_jni=
+
+run_all() {
+  run_junit
+  run_java io.ctxpool.onnxruntime.Benchmark
+}
