@@ -17,11 +17,14 @@ import ai.djl.util.RandomUtils;
 import io.ctxpool.ContextPool;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.Lease;
+import io.ctxpool.PoolStats;
+import io.ctxpool.PoolTimeoutException;
 import io.ctxpool.Scope;
 import java.io.IOException;
 import java.util.Iterator;
 import java.util.List;
 import java.util.Objects;
+import java.util.concurrent.locks.LockSupport;
 import java.util.concurrent.locks.ReentrantLock;
 import java.util.function.Consumer;
 import org.jspecify.annotations.Nullable;
@@ -44,8 +47,14 @@ import org.jspecify.annotations.Nullable;
  * when it opens and keeps in its checkpoints.
  *
  * <p>One thread trains. Others may call {@link #evaluate} and {@link #run}, between its steps.
+ *
+ * <p>Training waits out a suspension or a restore of any length, unless its thread is interrupted.
+ * The pool's timeout ends its wait only if every context is taken.
  */
 public final class ScopedTrainer extends Trainer {
+  /** Keeps a pool whose timeout is zero from being asked without pause. */
+  private static final long RETRY_NANOS = 1_000_000;
+
   private final Scope scope;
   private final ContextPool pool;
   private final TrainingState state;
@@ -121,7 +130,7 @@ public final class ScopedTrainer extends Trainer {
    */
   @Override
   public void initialize(Shape... shapes) {
-    try (Lease ctx = pool.acquire(scope)) {
+    try (Lease ctx = acquirePatiently()) {
       lock.lock();
       try {
         if (initialized) {
@@ -276,14 +285,14 @@ public final class ScopedTrainer extends Trainer {
     super.step();
   }
 
-  /** Outside a step, this takes a lease of its own. */
+  /** Outside a step, this takes a lease of its own, within the pool's timeout. */
   @Override
   public NDList evaluate(NDList input) {
     if (isInBlock()) {
       return super.evaluate(input);
     }
     NDList output = new NDList();
-    try (StepLease lease = new StepLease()) {
+    try (StepLease lease = new StepLease(/* patient= */ false)) {
       lease.read(() -> output.addAll(super.evaluate(input)));
     }
     return output;
@@ -297,9 +306,11 @@ public final class ScopedTrainer extends Trainer {
     }
     Runnable end = () -> notifyListeners(listener -> listener.onTrainingEnd(this));
     try {
-      if (hasListeners && initialized) {
+      if (hasListeners && initialized && !isInBlock()) {
         // A listener may save the model as training ends.
-        run(end::run);
+        try (StepLease lease = new StepLease(/* patient= */ false)) {
+          lease.write(/* isBatch= */ false, end);
+        }
       } else {
         end.run();
       }
@@ -331,6 +342,21 @@ public final class ScopedTrainer extends Trainer {
     }
   }
 
+  /** A timeout with a context to spare means that the scope is being held, as by a suspension. */
+  private Lease acquirePatiently() {
+    while (true) {
+      try {
+        return pool.acquire(scope);
+      } catch (PoolTimeoutException e) {
+        PoolStats stats = pool.stats();
+        if (stats.idle() == 0 && stats.active() > 0) {
+          throw e;
+        }
+        LockSupport.parkNanos(RETRY_NANOS);
+      }
+    }
+  }
+
   private boolean isInBlock() {
     return lock.isHeldByCurrentThread() && inBlock;
   }
@@ -358,10 +384,14 @@ public final class ScopedTrainer extends Trainer {
     private final Lease ctx;
 
     StepLease() {
+      this(/* patient= */ true);
+    }
+
+    StepLease(boolean patient) {
       if (lock.isHeldByCurrentThread()) {
         throw new IllegalStateException("a step cannot start inside another");
       }
-      ctx = pool.acquire(scope);
+      ctx = patient ? acquirePatiently() : pool.acquire(scope);
       lock.lock();
       try {
         if (!initialized || !getManager().isOpen()) {

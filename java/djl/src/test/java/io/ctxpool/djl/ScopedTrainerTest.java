@@ -5,6 +5,7 @@ import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
+import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import ai.djl.Device;
@@ -29,9 +30,13 @@ import ai.djl.training.listener.SaveModelTrainingListener;
 import ai.djl.training.listener.TrainingListener;
 import ai.djl.training.listener.TrainingListenerAdapter;
 import ai.djl.training.optimizer.Optimizer;
+import io.ctxpool.AcquireOptions;
 import io.ctxpool.CheckpointException;
+import io.ctxpool.ContextPool;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.Lease;
+import io.ctxpool.PoolOptions;
+import io.ctxpool.PoolTimeoutException;
 import io.ctxpool.Residency;
 import io.ctxpool.Scope;
 import io.ctxpool.ScopeOptions;
@@ -40,14 +45,17 @@ import io.ctxpool.djl.TrainingRun.Method;
 import io.ctxpool.djl.example.Rings;
 import java.io.IOException;
 import java.nio.file.Path;
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ExecutionException;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
+import java.util.concurrent.FutureTask;
 import java.util.concurrent.Semaphore;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.locks.LockSupport;
@@ -182,6 +190,43 @@ class ScopedTrainerTest extends DjlFixture {
     assertEquals(expected, run.finish(6));
     assertTrue(batches.get() > 30, batches + " batches");
     assertTrue(scope.residencyStats().evictions() > 0);
+  }
+
+  @Test
+  void trainingOutwaitsASuspensionButNotAFullPool() throws Exception {
+    Map<String, String> expected = run("whole", Method.ADAM, 1).finish(2);
+    ContextPool hasty =
+        gpu.pool(PoolOptions.builder().limited(1, 1).timeout(Duration.ofMillis(1)).build());
+    TrainingRun run = keep(new TrainingRun(gpu.scope("run"), hasty, device, Method.ADAM, 1));
+    run.trainTo(3);
+    try (Lease other = hasty.acquire(AcquireOptions.builder().freshOwner().build())) {
+      assertThrows(PoolTimeoutException.class, () -> run.finish(2));
+    }
+
+    NDList input = new NDList(manager.ones(INPUT));
+    FutureTask<Map<String, String>> abandoned = new FutureTask<>(() -> run.finish(2));
+    FutureTask<Map<String, String>> finished = new FutureTask<>(() -> run.finish(2));
+    gpu.suspend(SuspendLevel.MEMORY);
+    try {
+      assertThrows(PoolTimeoutException.class, () -> run.trainer.evaluate(input));
+      startAndLetTimeOut(abandoned, hasty).interrupt();
+      String cause = assertThrows(ExecutionException.class, abandoned::get).getMessage();
+      assertTrue(cause.contains("interrupted"), cause);
+      startAndLetTimeOut(finished, hasty);
+    } finally {
+      gpu.resume();
+    }
+    assertEquals(expected, finished.get());
+  }
+
+  private static Thread startAndLetTimeOut(FutureTask<?> task, ContextPool pool) {
+    long wanted = pool.stats().timeouts() + 3;
+    Thread thread = new Thread(task);
+    thread.start();
+    while (!task.isDone() && pool.stats().timeouts() < wanted) {
+      LockSupport.parkNanos(1_000_000);
+    }
+    return thread;
   }
 
   @Test
