@@ -69,6 +69,7 @@ public final class ScopedTrainer extends Trainer {
   private boolean inBlock;
   private int passesInBlock;
   private boolean trainedInBlock;
+  private long batchesAtOwnSeed = -1;
 
   /** Code for {@link #run}, which may throw what it likes. */
   public interface Work<E extends Exception> {
@@ -227,6 +228,11 @@ public final class ScopedTrainer extends Trainer {
       return;
     }
     try (StepLease lease = new StepLease()) {
+      // Once between batches, so that code which only samples does not get the same every time.
+      if (batchesAtOwnSeed != batches()) {
+        batchesAtOwnSeed = batches();
+        Seeds.forOwnWork(this, state.seed(), batchesAtOwnSeed);
+      }
       lease.write(
           /* isBatch= */ false,
           () -> {
@@ -400,6 +406,7 @@ public final class ScopedTrainer extends Trainer {
         }
         if (state.prepare(ctx, getManager())) {
           cursor.forget();
+          batchesAtOwnSeed = -1;
         }
       } catch (RuntimeException | Error e) {
         close();

@@ -11,6 +11,7 @@ final class Seeds {
   private static final long SHUFFLE = 0;
   private static final long LOADING = 1;
   private static final long PASS = 2;
+  private static final long OWN_WORK = 3;
 
   private Seeds() {}
 
@@ -24,6 +25,10 @@ final class Seeds {
 
   static void forPass(Trainer trainer, long seed, long batch, int passInBatch) {
     set(trainer, seed, PASS, batch, passInBatch);
+  }
+
+  static void forOwnWork(Trainer trainer, long seed, long batch) {
+    set(trainer, seed, OWN_WORK, batch);
   }
 
   private static void set(Trainer trainer, long seed, long... place) {

@@ -316,6 +316,21 @@ class ScopedTrainerTest extends DjlFixture {
   }
 
   @Test
+  void codeThatOnlySamplesGetsNewNumbersWhichARestoreRepeats() throws Exception {
+    TrainingRun run = run("run", Method.ADAM, 1);
+    run.scope.checkpoint(dir);
+    List<Float> drawn = new ArrayList<>();
+    for (int time = 0; time < 4; time++) {
+      if (time == 2) {
+        run.scope.restore(dir);
+      }
+      run.trainer.run(() -> drawn.add(manager.randomNormal(new Shape(1)).getFloat()));
+    }
+    assertNotEquals(drawn.get(0), drawn.get(1));
+    assertEquals(drawn.subList(0, 2), drawn.subList(2, 4));
+  }
+
+  @Test
   void aListenersCheckpointResumesWithItsScheduleAndFreshMoments() throws Exception {
     Dataset data = TrainingRun.data(manager, false);
     Model old = steadyModel();
@@ -510,10 +525,11 @@ class ScopedTrainerTest extends DjlFixture {
   private static void stepOnNoise(ScopedTrainer trainer) {
     trainer.run(
         () -> {
-          try (NDManager step = trainer.getManager().newSubManager();
-              GradientCollector collector = trainer.newGradientCollector()) {
-            collector.backward(
-                trainer.forward(new NDList(step.randomNormal(INPUT))).head().square().mean());
+          try (NDManager step = trainer.getManager().newSubManager()) {
+            NDList noise = new NDList(step.randomNormal(INPUT));
+            try (GradientCollector collector = trainer.newGradientCollector()) {
+              collector.backward(trainer.forward(noise).head().square().mean());
+            }
           }
           trainer.step();
         });
