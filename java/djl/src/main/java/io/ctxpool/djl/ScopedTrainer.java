@@ -12,6 +12,7 @@ import ai.djl.training.Trainer;
 import ai.djl.training.TrainingConfig;
 import ai.djl.training.dataset.Batch;
 import ai.djl.training.dataset.Dataset;
+import ai.djl.training.listener.TrainingListener;
 import ai.djl.translate.TranslateException;
 import ai.djl.util.RandomUtils;
 import io.ctxpool.ContextPool;
@@ -58,7 +59,7 @@ public final class ScopedTrainer extends Trainer {
   private final Scope scope;
   private final ContextPool pool;
   private final TrainingState state;
-  private final boolean hasListeners;
+  private final List<TrainingListener> listeners;
 
   /** Taken inside a lease, never around one, so that no cut waits for a thread that it holds. */
   private final ReentrantLock lock = new ReentrantLock();
@@ -83,7 +84,7 @@ public final class ScopedTrainer extends Trainer {
     this.scope = scope;
     this.pool = pool;
     this.state = state;
-    this.hasListeners = !config.getTrainingListeners().isEmpty();
+    this.listeners = config.getTrainingListeners();
   }
 
   /**
@@ -119,7 +120,19 @@ public final class ScopedTrainer extends Trainer {
 
     TrainingState state = new TrainingState(scope, optimizer, RandomUtils.RANDOM.nextLong());
     scope.register(Progress.STATE_NAME, state);
-    return new ScopedTrainer(scope, pool, model, config, state);
+    // The listeners join afterwards, since Trainer's constructor would show them a half-made one.
+    setUp.optOptimizer(config.getOptimizer()).optExecutorService(config.getExecutorService());
+    config.getEvaluators().forEach(setUp::addEvaluator);
+    ScopedTrainer trainer = new ScopedTrainer(scope, pool, model, setUp, state);
+    try {
+      trainer.listeners.addAll(config.getTrainingListeners());
+      trainer.notifyListeners(listener -> listener.onTrainingBegin(trainer));
+    } catch (RuntimeException e) {
+      trainer.getManager().close();
+      scope.unregister(Progress.STATE_NAME);
+      throw e;
+    }
+    return trainer;
   }
 
   /**
@@ -143,6 +156,7 @@ public final class ScopedTrainer extends Trainer {
               "the model is on %s, but the pool's context for %s is on %s; make the model there"
                   .formatted(getDevices()[0], scope, place));
         }
+        TorchInterop.checkEngine(ctx.device());
         super.initialize(shapes);
         state.adopt(ctx, getModel().getBlock().getParameters());
         initialized = true;
@@ -312,7 +326,7 @@ public final class ScopedTrainer extends Trainer {
     }
     Runnable end = () -> notifyListeners(listener -> listener.onTrainingEnd(this));
     try {
-      if (hasListeners && initialized && !isInBlock()) {
+      if (!listeners.isEmpty() && initialized && !isInBlock()) {
         // A listener may save the model as training ends.
         try (StepLease lease = new StepLease(/* patient= */ false)) {
           lease.write(/* isBatch= */ false, end);

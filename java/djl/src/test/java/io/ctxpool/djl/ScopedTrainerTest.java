@@ -300,6 +300,26 @@ class ScopedTrainerTest extends DjlFixture {
   }
 
   @Test
+  void aListenerCanReadTheProgressAsTrainingBegins() {
+    List<Long> seen = new ArrayList<>();
+    TrainingListener reader =
+        new TrainingListenerAdapter() {
+          @Override
+          public void onTrainingBegin(Trainer trainer) {
+            seen.add(((ScopedTrainer) trainer).batches());
+            if (seen.size() == 1) {
+              throw new IllegalStateException("on purpose");
+            }
+          }
+        };
+    Scope scope = gpu.scope("run");
+    DefaultTrainingConfig config = config(Method.ADAM).addTrainingListeners(reader);
+    assertFails(MISUSED, "on purpose", () -> open(scope, smallModel(), config));
+    open(scope, smallModel(), config);
+    assertEquals(List.of(0L, 0L), seen);
+  }
+
+  @Test
   void stepsOnDataOfYourOwnResumeWhetherTheRestoreComesFirstOrLast() throws Exception {
     TrainingRun first = run("first", Method.ADAM, 1);
     stepOnNoise(first.trainer);
