@@ -116,7 +116,7 @@ final class LibTorch {
     return Path.of(LibUtils.getLibtorchPath(), System.mapLibraryName("torch_" + part));
   }
 
-  private static void withoutGradients(Runnable code) {
+  static void withoutGradients(Runnable code) {
     byte before = Cpu.aoti_torch_grad_mode_is_enabled();
     Cpu.aoti_torch_grad_mode_set_enabled((byte) 0);
     try {

@@ -2,7 +2,10 @@ package io.ctxpool.djl;
 
 import ai.djl.Device;
 import ai.djl.Model;
+import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
+import ai.djl.ndarray.NDManager;
+import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
 import ai.djl.pytorch.jni.JniUtils;
 import ai.djl.training.DefaultTrainingConfig;
@@ -28,6 +31,7 @@ import java.util.Objects;
 import java.util.concurrent.locks.LockSupport;
 import java.util.concurrent.locks.ReentrantLock;
 import java.util.function.Consumer;
+import java.util.stream.Stream;
 import org.jspecify.annotations.Nullable;
 
 /**
@@ -314,6 +318,11 @@ public final class ScopedTrainer extends Trainer {
     NDList output = new NDList();
     try (StepLease lease = new StepLease(/* patient= */ false)) {
       lease.read(() -> output.addAll(super.evaluate(input)));
+      // The caller uses these while the next step runs, so they must be neither views of a
+      // parameter nor memory of the step's stream: see Note [Fork and join] in TorchInterop.
+      output.replaceAll(array -> isTensor(array) ? array.duplicate() : array);
+      // Puts later uses of the parameters behind those copies.
+      lease.read(() -> {});
     }
     return output;
   }
@@ -377,6 +386,10 @@ public final class ScopedTrainer extends Trainer {
     }
   }
 
+  private static boolean isTensor(NDArray array) {
+    return TorchInterop.isPyTorch(array.getManager()) && array.getDataType() != DataType.STRING;
+  }
+
   private boolean isInBlock() {
     return lock.isHeldByCurrentThread() && inBlock;
   }
@@ -429,8 +442,9 @@ public final class ScopedTrainer extends Trainer {
     }
 
     /**
-     * The batch is loaded and closed outside the block, because a prefetching thread makes batches
-     * on PyTorch's own stream: see Note [Fork and join] in {@link TorchInterop}.
+     * The batch's memory is taken and freed outside the block, even if the step closes it, because
+     * a prefetching thread makes batches on PyTorch's own stream: see Note [Fork and join] in
+     * {@link TorchInterop}.
      */
     boolean trainNextBatch(Dataset dataset, Consumer<Batch> step)
         throws IOException, TranslateException {
@@ -438,7 +452,12 @@ public final class ScopedTrainer extends Trainer {
       if (batch == null) {
         return false;
       }
-      try {
+      try (NDManager aliases = getManager().newSubManager()) {
+        if (getExecutorService().isPresent()) {
+          Stream.concat(batch.getData().stream(), batch.getLabels().stream())
+              .filter(ScopedTrainer::isTensor)
+              .forEach(array -> array.stopGradient().attach(aliases));
+        }
         write(/* isBatch= */ true, () -> step.accept(batch));
       } finally {
         // Null if the step has closed it, and then closing it again would throw.
@@ -456,8 +475,12 @@ public final class ScopedTrainer extends Trainer {
           () -> notifyListeners(listener -> listener.onEpoch(ScopedTrainer.this)));
     }
 
+    /**
+     * DJL turns autograd off only on the thread that loaded it. A graph that outlived this block
+     * would tie the parameters' gradients to this stream, which the pool may destroy.
+     */
     void read(Runnable code) {
-      block(state.buffers(), List.of(), code);
+      block(state.buffers(), List.of(), () -> LibTorch.withoutGradients(code));
     }
 
     void write(boolean isBatch, Runnable code) {

@@ -17,6 +17,9 @@ import java.util.List;
  * goes on behind the block's. Arrays can then cross a block's edges either way, and PyTorch's
  * allocator, which reuses memory on the stream that first had it, never reuses it too soon. Neither
  * wait holds up the host.
+ *
+ * <p>That covers one thread. While a block is open, memory that one side allocated and the other
+ * has used must not be freed, since another thread could reuse it on the first side at once.
  */
 final class TorchInterop {
   private static final String ENGINE = "PyTorch";

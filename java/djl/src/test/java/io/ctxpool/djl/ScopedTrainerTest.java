@@ -15,7 +15,9 @@ import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.Shape;
+import ai.djl.nn.Block;
 import ai.djl.nn.Parameter;
+import ai.djl.nn.SequentialBlock;
 import ai.djl.nn.core.Linear;
 import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.EasyTrain;
@@ -297,6 +299,60 @@ class ScopedTrainerTest extends DjlFixture {
     assertEquals(12, trainer.getTrainingResult().getEpoch());
     float accuracy = trainer.getTrainingResult().getValidateEvaluation("Accuracy");
     assertTrue(accuracy > 0.6, "accuracy " + accuracy);
+  }
+
+  @Test
+  void aStepMayCloseABatchWhileOthersArePrefetched() throws Exception {
+    ExecutorService prefetcher = Executors.newSingleThreadExecutor();
+    keep((AutoCloseable) prefetcher::shutdown);
+    Dataset data = TrainingRun.data(manager, false);
+    Engine.getInstance().setRandomSeed(1);
+    ScopedTrainer alone = open(gpu.scope("alone"), steadyModel(), config(Method.ADAM));
+    alone.initialize(INPUT);
+    alone.fit(2, data, null);
+
+    Engine.getInstance().setRandomSeed(1);
+    Scope scope = gpu.scope("run");
+    ScopedTrainer trainer =
+        open(scope, steadyModel(), config(Method.ADAM).optExecutorService(prefetcher));
+    trainer.initialize(INPUT);
+    int arrays = trainer.getManager().getManagedArrays().size();
+    while (trainer.epochs() < 2) {
+      trainer.nextBatch(
+          data,
+          batch -> {
+            EasyTrain.trainBatch(trainer, batch);
+            trainer.step();
+            batch.close();
+          });
+    }
+    assertSameParameters(alone.getModel(), scope);
+    assertEquals(arrays, trainer.getManager().getManagedArrays().size());
+  }
+
+  @Test
+  void whatEvaluateReturnsIsFreeOfTheScopeAndOfAutograd() throws Exception {
+    Model model = smallModel();
+    Block linear = model.getBlock();
+    model.setBlock(
+        new SequentialBlock()
+            .add(linear)
+            .add(
+                it ->
+                    new NDList(it.head(), linear.getParameters().get("weight").getArray().get(0))));
+    Scope scope = gpu.scope("run");
+    ScopedTrainer trainer = open(scope, model, config(Method.ADAM));
+    trainer.initialize(INPUT);
+    NDList input = new NDList(manager.ones(INPUT));
+    NDList output = CompletableFuture.supplyAsync(() -> trainer.evaluate(input)).join();
+    assertFalse(output.head().hasGradient());
+
+    float[] row = Arrays.copyOf(download(scope.buffer(WEIGHT)), 8);
+    try (Lease ctx = pool.acquire(scope)) {
+      ctx.zero(scope.buffer(WEIGHT));
+      ctx.synchronize();
+    }
+    assertArrayEquals(row, output.get(1).toFloatArray());
   }
 
   @Test
