@@ -29,6 +29,9 @@ class KilledTrainingTest extends DjlFixture {
   private static final int LIVES = 4;
   private static final int EPOCHS = 20;
 
+  /** The life that SIGTERM ends. Its only checkpoint is the final one. */
+  private static final int TERMINATED = 1;
+
   /** How many batches a victim trains beyond its mark, while the signal is on its way. */
   private static final int OVERRUN = 6;
 
@@ -39,6 +42,7 @@ class KilledTrainingTest extends DjlFixture {
     public static void main(String[] args) throws Exception {
       Path root = Path.of(args[0]);
       int mark = Integer.parseInt(args[2]);
+      boolean periodic = Boolean.parseBoolean(args[3]);
       GpuRuntime gpu = GpuRuntime.builder().devices(0).open();
       ContextPool pool = gpu.limitedPool(2, 2);
       Device device = TorchInterop.placeOf(gpu.device(0));
@@ -56,7 +60,9 @@ class KilledTrainingTest extends DjlFixture {
       for (TrainingRun run : runs) {
         Path directory = root.resolve(run.scope.name());
         run.scope.restoreIfPresent(directory);
-        run.scope.checkpointEvery(directory, Duration.ofMillis(2));
+        if (periodic) {
+          run.scope.checkpointEvery(directory, Duration.ofMillis(2));
+        }
         run.scope.checkpointOnShutdown(directory, Duration.ofSeconds(20));
       }
       System.out.println("resumed at " + batches(runs));
@@ -65,7 +71,9 @@ class KilledTrainingTest extends DjlFixture {
           run.trainTo(batch);
         }
         if (batch == mark) {
-          runs.forEach(run -> awaitCheckpoint(root.resolve(run.scope.name())));
+          if (periodic) {
+            runs.forEach(run -> awaitCheckpoint(root.resolve(run.scope.name())));
+          }
           System.out.println("at the mark");
         }
       }
@@ -104,7 +112,7 @@ class KilledTrainingTest extends DjlFixture {
         // Only the first has the unbroken run's seed. The others must get it from the checkpoint.
         victims.add(
             ChildJvm.of(Victim.class)
-                .args(dir, SEED + life, marks[life + 1])
+                .args(dir, SEED + life, marks[life + 1], life != TERMINATED)
                 .deadline(Duration.ofSeconds(100))
                 .start());
       }
@@ -115,7 +123,7 @@ class KilledTrainingTest extends DjlFixture {
         assertStoppedNear(marks[life], Long.parseLong(resumed.replaceAll(".* ", "")));
         victim.awaitLine("at the mark");
         LockSupport.parkNanos(moments.nextInt(20_000_000));
-        if (life == 1) {
+        if (life == TERMINATED) {
           victim.terminate();
           victim.expectExit(143);
         } else {
