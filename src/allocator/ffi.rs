@@ -8,6 +8,7 @@ use dashmap::DashMap;
 
 use super::Inner;
 use super::block::free_detached;
+use super::overdraft::Grant;
 
 /// What a library calls to use a [`ScopeAllocator`](super::ScopeAllocator), whose id is each one's first argument.
 #[repr(C)]
@@ -52,18 +53,28 @@ extern "C" fn allocate(id: u64, bytes: usize) -> *mut c_void {
     address.ok().flatten().unwrap_or(0) as *mut c_void
 }
 
+pub(crate) fn allocate_or_overdraw(id: u64, bytes: usize) -> Grant {
+    let grant = catch_unwind(AssertUnwindSafe(|| Some(find(id)?.allocate_or_overdraw(bytes as u64))));
+    grant.ok().flatten().unwrap_or(Grant::Refused)
+}
+
+unsafe extern "C-unwind" fn allocate_or_throw(id: u64, bytes: usize) -> *mut c_void {
+    let block = allocate(id, bytes);
+    // SAFETY: this frame has nothing to drop, and the caller vouches for the rest.
+    if block.is_null() { unsafe { throw_bad_alloc() } } else { block }
+}
+
+/// Returns null if the process has no libstdc++.
+///
 /// # Safety
 ///
 /// The frames between this and the C++ code that catches the exception have nothing to drop.
-pub(crate) unsafe extern "C-unwind" fn allocate_or_throw(id: u64, bytes: usize) -> *mut c_void {
-    let block = allocate(id, bytes);
-    if block.is_null()
-        && let Some(throw) = *THROW_BAD_ALLOC
-    {
+pub(crate) unsafe extern "C-unwind" fn throw_bad_alloc() -> *mut c_void {
+    if let Some(throw) = *THROW_BAD_ALLOC {
         // SAFETY: nor has this one.
         unsafe { throw() }
     }
-    block
+    std::ptr::null_mut()
 }
 
 pub(crate) extern "C" fn free(id: u64, block: *mut c_void) {

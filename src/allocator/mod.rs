@@ -14,6 +14,7 @@
 
 mod block;
 mod ffi;
+mod overdraft;
 mod run;
 
 use std::collections::HashMap;
@@ -26,7 +27,9 @@ use parking_lot::Mutex;
 use block::Block;
 pub use ffi::AllocatorFunctions;
 #[cfg(feature = "jvm")]
-pub(crate) use ffi::{allocate_or_throw, free};
+pub(crate) use ffi::{allocate_or_overdraw, free, throw_bad_alloc};
+#[cfg(feature = "jvm")]
+pub(crate) use overdraft::Grant;
 use run::Run;
 #[cfg(feature = "testing")]
 pub use run::refuse_from;
@@ -57,6 +60,7 @@ struct Inner {
 struct State {
     /// The blocks that the library has, by address.
     blocks: HashMap<u64, Block>,
+    overdrafts: HashMap<u64, overdraft::Memory>,
     runs: Vec<Run>,
     stream: Option<Arc<Stream>>,
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::ThreadId;
 
 use super::block::{Block, HostBytes};
+use super::overdraft::Memory;
 use super::{Inner, State};
 use crate::error::{Bytes, Error, ErrorKind, Result};
 use crate::memory::{RawBlock, block_size};
@@ -21,17 +22,17 @@ pub(super) struct Run {
     /// Its place among the runs that have begun on the device.
     id: u64,
     thread: ThreadId,
-    purpose: Purpose,
+    pub purpose: Purpose,
     /// Whether another run on the device was under way when it began.
     began_crowded: bool,
     /// What its thread has freed, by size.
     spares: BTreeMap<u64, Vec<Block>>,
     /// Other freed blocks that its work may be using.
-    held: Vec<Arc<Block>>,
+    held: Vec<Memory>,
     requests: u64,
     /// The bytes that it has taken from the heap.
     taken: u64,
-    report: Report,
+    pub report: Report,
 }
 
 /// How a run went.
@@ -80,7 +81,7 @@ impl State {
         self.runs.get_mut(at.unwrap_or(0))
     }
 
-    fn own_run(&mut self) -> Option<&mut Run> {
+    pub(super) fn own_run(&mut self) -> Option<&mut Run> {
         let thread = std::thread::current().id();
         self.runs.iter_mut().rfind(|run| run.thread == thread)
     }
@@ -230,13 +231,18 @@ impl Inner {
     /// Returns false if the library has no such block from this allocator.
     pub(super) fn free(&self, address: u64) -> bool {
         let mut state = self.state.lock();
-        let Some(block) = state.blocks.remove(&address) else { return false };
-        if let Some(run) = state.own_run().filter(|run| block.by_own_thread && block.run == run.id) {
-            run.spares.entry(block.bytes()).or_default().push(block);
-        } else {
-            let block = Arc::new(block);
-            state.runs.iter_mut().for_each(|run| run.held.push(block.clone()));
-        }
+        let memory = match state.blocks.remove(&address) {
+            Some(block) => match state.own_run().filter(|run| block.by_own_thread && block.run == run.id) {
+                Some(run) => {
+                    run.spares.entry(block.bytes()).or_default().push(block);
+                    return true;
+                }
+                None => Some(Arc::new(block) as Memory),
+            },
+            None => state.overdrafts.remove(&address),
+        };
+        let Some(memory) = memory else { return false };
+        state.runs.iter_mut().for_each(|run| run.held.push(memory.clone()));
         true
     }
 }

@@ -2,18 +2,20 @@
 //!
 //! Java passes the addresses of that library's objects, and vouches for them. Nothing here links against it.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
 use super::convert::Shape;
-use crate::allocator;
+use crate::allocator::{self, Grant};
 use crate::error::{Result, err};
 
 /// Places in the `OrtApi` table, which only ever grows at its end.
 const GET_ERROR_MESSAGE: usize = 2;
 const CLONE_SESSION_OPTIONS: usize = 12;
+const RUN_OPTIONS_SET_TERMINATE: usize = 46;
 const CREATE_TENSOR_WITH_DATA: usize = 49;
 const CREATE_MEMORY_INFO: usize = 68;
 const RELEASE_STATUS: usize = 93;
@@ -26,6 +28,15 @@ const ALLOCATOR_VERSION: u32 = 17;
 
 /// The address of one of the library's objects. For a status, 0 is success.
 type Pointer = usize;
+
+/// Calls the function at a place in the table, as one with these parameters.
+macro_rules! call {
+    ($api:expr, $place:expr, ($($argument:expr => $type:ty),*) -> $result:ty) => {{
+        let place = ($api as *const unsafe extern "C" fn($($type),*) -> $result).wrapping_add($place);
+        // SAFETY: Java passes the table and live objects, and the types are those of onnxruntime_c_api.h.
+        unsafe { (*place)($($argument),*) }
+    }};
+}
 
 /// An `OrtAllocator`, and our own fields after it.
 #[repr(C)]
@@ -42,9 +53,30 @@ struct Adapter {
 /// That call needs no particular allocator.
 static SPARE: Mutex<Vec<&'static Adapter>> = Mutex::new(Vec::new());
 
+/// The run that a thread is in. It keeps its carrier until that ends.
+#[derive(Clone, Copy)]
+struct CurrentRun {
+    api: u64,
+    options: Pointer,
+    overdrawn: bool,
+}
+
+thread_local! {
+    static CURRENT_RUN: Cell<Option<CurrentRun>> = const { Cell::new(None) };
+}
+
 unsafe extern "C-unwind" fn allocate(adapter: &Adapter, bytes: usize) -> *mut c_void {
-    // SAFETY: this frame has nothing to drop, and ONNX Runtime turns the exception into a status.
-    unsafe { allocator::allocate_or_throw(adapter.allocator.load(SeqCst), bytes) }
+    match (allocator::allocate_or_overdraw(adapter.allocator.load(SeqCst), bytes), CURRENT_RUN.get()) {
+        (Grant::Overdrawn(address), Some(run)) => {
+            CURRENT_RUN.set(Some(CurrentRun { overdrawn: true, ..run }));
+            // It only sets a flag, and cannot fail.
+            call!(run.api, RUN_OPTIONS_SET_TERMINATE, (run.options => Pointer) -> Pointer);
+            address as *mut c_void
+        }
+        (Grant::Given(address) | Grant::Overdrawn(address), _) => address as *mut c_void,
+        // SAFETY: this frame has nothing to drop, and ONNX Runtime turns the exception into a status.
+        (Grant::Refused, _) => unsafe { allocator::throw_bad_alloc() },
+    }
 }
 
 extern "C" fn free(adapter: &Adapter, block: *mut c_void) {
@@ -53,15 +85,6 @@ extern "C" fn free(adapter: &Adapter, block: *mut c_void) {
 
 extern "C" fn info(adapter: &Adapter) -> Pointer {
     adapter.memory_info
-}
-
-/// Calls the function at a place in the table, as one with these parameters.
-macro_rules! call {
-    ($api:expr, $place:expr, ($($argument:expr => $type:ty),*) -> $result:ty) => {{
-        let place = ($api as *const unsafe extern "C" fn($($type),*) -> $result).wrapping_add($place);
-        // SAFETY: Java passes the table and live objects, and the types are those of onnxruntime_c_api.h.
-        unsafe { (*place)($($argument),*) }
-    }};
 }
 
 fn check(api: u64, status: Pointer) -> Result<()> {
@@ -115,6 +138,17 @@ natives! { onnxruntime_NativeOrt;
     plain fn unregister(api: u64, environment: u64, adapter: u64) {
         let memory_info = adapter_at(adapter).memory_info;
         check(api, call!(api, UNREGISTER_ALLOCATOR, (environment as Pointer => Pointer, memory_info => Pointer) -> Pointer))
+    }
+
+    /// Has an overdraft on this thread stop the run that has these `OrtRunOptions`.
+    plain fn beginRun(api: u64, options: u64) {
+        CURRENT_RUN.set(Some(CurrentRun { api, options: options as Pointer, overdrawn: false }));
+        Ok(())
+    }
+
+    /// Whether the run was overdrawn.
+    plain fn endRun() -> bool {
+        Ok(CURRENT_RUN.take().is_some_and(|run| run.overdrawn))
     }
 
     /// An `OrtValue` over memory that it does not own.

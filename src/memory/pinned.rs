@@ -59,7 +59,7 @@ impl HostMemory {
     }
 
     /// A staging chunk counts, but is never refused: without one, nothing could be moved to make room.
-    pub(super) fn allocate_staging(self: &Arc<Self>, device: usize, bytes: u64) -> Result<PinnedMemory> {
+    pub fn allocate_staging(self: &Arc<Self>, device: usize, bytes: u64) -> Result<PinnedMemory> {
         let pages = Mapping::length_for(bytes);
         self.staging.fetch_add(pages, SeqCst);
         let memory = self

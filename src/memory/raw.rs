@@ -14,6 +14,7 @@ use crate::stream::Marks;
 pub(crate) struct RawBlock {
     heap: Arc<Heap>,
     lane: usize,
+    kind: Kind,
     span: Span,
     region: Option<Arc<Region>>,
     /// The bytes in its scope's raw blocks.
@@ -36,7 +37,23 @@ impl RawBlock {
         region: Option<&Arc<Region>>,
         scope_bytes: &Arc<AtomicU64>,
     ) -> Result<RawBlock> {
-        let (lane, kind) = (own_lane(), kind_in(region));
+        let kind = region.map_or(Kind::Anonymous, |region| Kind::Evictable(region.id));
+        Self::of_kind(kind, heap, bytes, region, scope_bytes)
+    }
+
+    /// Takes a block outside `memoryLimit` and the figures, as the library's own workspaces are.
+    pub fn take_uncounted(heap: &Arc<Heap>, bytes: u64) -> Result<RawBlock> {
+        Self::of_kind(Kind::Scratch, heap, bytes, None, &Arc::default())
+    }
+
+    fn of_kind(
+        kind: Kind,
+        heap: &Arc<Heap>,
+        bytes: u64,
+        region: Option<&Arc<Region>>,
+        scope_bytes: &Arc<AtomicU64>,
+    ) -> Result<RawBlock> {
+        let lane = own_lane();
         let (address, last_uses) = heap
             .allocate(lane, kind, bytes, None)
             .map_err(|error| Need::attach(&error, region.into_iter()))?;
@@ -46,7 +63,7 @@ impl RawBlock {
         }
         scope_bytes.fetch_add(bytes, SeqCst);
         let (heap, region, scope_bytes) = (heap.clone(), region.cloned(), scope_bytes.clone());
-        let block = RawBlock { heap, lane, span: Span { address, bytes }, region, scope_bytes };
+        let block = RawBlock { heap, lane, kind, span: Span { address, bytes }, region, scope_bytes };
         if !last_uses.is_finished() {
             last_uses.synchronize()?;
         }
@@ -58,14 +75,10 @@ impl RawBlock {
     }
 }
 
-fn kind_in(region: Option<&Arc<Region>>) -> Kind {
-    region.map_or(Kind::Anonymous, |region| Kind::Evictable(region.id))
-}
-
 impl Drop for RawBlock {
     fn drop(&mut self) {
         let Span { address, bytes } = self.span;
-        self.heap.free(self.lane, kind_in(self.region.as_ref()), address, bytes, Marks::default());
+        self.heap.free(self.lane, self.kind, address, bytes, Marks::default());
         if let Some(region) = &self.region {
             region.remove(&self.heap, bytes);
         }

@@ -1,11 +1,16 @@
 package io.ctxpool;
 
+import java.time.Duration;
+import java.util.Collection;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.ConcurrentSkipListMap;
+import java.util.concurrent.TimeUnit;
 
 /** A runtime's open allocators, which close with their scopes. */
 final class Allocators {
+  private static final Duration LONGEST_WAIT = Duration.ofSeconds(10);
+
   /** By the scope's prefix, and then the allocator's id. */
   private final ConcurrentSkipListMap<String, ScopeAllocator> open = new ConcurrentSkipListMap<>();
 
@@ -23,6 +28,26 @@ final class Allocators {
         .takeWhile(entry -> entry.getKey().startsWith(prefix))
         .map(Map.Entry::getValue)
         .toList();
+  }
+
+  /**
+   * Closes them all, and waits a while for the teardowns that their last calls will run. Closing
+   * the pools first spares it the calls that are only queued.
+   */
+  void closeAll(Collection<ContextPool> pools) {
+    under("").forEach(ScopeAllocator::close);
+    List<ScopeAllocator> busy = under("");
+    if (!busy.isEmpty()) {
+      pools.forEach(ContextPool::close);
+    }
+    long deadline = System.nanoTime() + LONGEST_WAIT.toNanos();
+    try {
+      for (ScopeAllocator allocator : busy) {
+        var unused = allocator.released.await(deadline - System.nanoTime(), TimeUnit.NANOSECONDS);
+      }
+    } catch (InterruptedException e) {
+      Thread.currentThread().interrupt();
+    }
   }
 
   private static String key(ScopeAllocator allocator) {

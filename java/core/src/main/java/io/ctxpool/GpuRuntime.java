@@ -313,7 +313,7 @@ public final class GpuRuntime extends Scope {
       if (!closed) {
         // While suspended, a teardown would wait for the resume.
         if (suspendLevel().isEmpty()) {
-          allocators.under("").forEach(ScopeAllocator::close);
+          allocators.closeAll(hooks.pools);
         }
         closed = true;
         Daemons.runAndWait(() -> NativeRuntime.close(handle));

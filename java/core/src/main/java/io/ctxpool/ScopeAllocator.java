@@ -5,6 +5,7 @@ import java.util.List;
 import java.util.Objects;
 import java.util.OptionalLong;
 import java.util.concurrent.Callable;
+import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.LongConsumer;
 
@@ -36,6 +37,7 @@ public final class ScopeAllocator implements AutoCloseable {
   }
 
   final Scope scope;
+  final CountDownLatch released = new CountDownLatch(1);
   private final Device device;
   private final Runnable teardown;
   private final long handle;
@@ -126,7 +128,8 @@ public final class ScopeAllocator implements AutoCloseable {
 
   /**
    * Refuses new calls. Once those under way have ended, runs the teardown and frees the blocks that
-   * are left. It does not wait for them, and closing again does nothing.
+   * are left. It does not wait for them, though the teardown waits for a suspended runtime to
+   * resume. Closing again does nothing.
    */
   @Override
   public void close() {
@@ -250,6 +253,8 @@ public final class ScopeAllocator implements AutoCloseable {
           return true;
         };
     LibraryCall<Boolean> call = new LibraryCall<>(code, device.index());
+    // A close on an interrupted thread must still free everything.
+    boolean interrupted = Thread.interrupted();
     try {
       device.runtime.calls.run(caller -> NativeAllocator.tearDown(caller, handle, call));
     } catch (GpuException | IllegalStateException unreachable) {
@@ -262,6 +267,10 @@ public final class ScopeAllocator implements AutoCloseable {
     } finally {
       NativeAllocator.forget(handle);
       device.runtime.allocators.remove(this);
+      released.countDown();
+      if (interrupted) {
+        Thread.currentThread().interrupt();
+      }
     }
     if (call.failure != null) {
       Events.LOG.log(

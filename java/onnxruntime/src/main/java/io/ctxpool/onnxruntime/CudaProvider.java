@@ -46,10 +46,12 @@ final class CudaProvider {
   static OrtException explained(OrtException failure) {
     String message = String.valueOf(failure.getMessage());
     Matcher library = NOT_FOUND.matcher(message);
-    if (library.find()) {
+    // Newer versions load cuDNN at the first operator that needs it, by several names.
+    boolean lacksCudnn = message.contains("cuDNN is unavailable");
+    if (lacksCudnn || library.find()) {
       throw new IllegalStateException(
           "ONNX Runtime's CUDA provider needs "
-              + library.group(1)
+              + (lacksCudnn ? "libcudnn.so.9" : library.group(1))
               + ", which was not found. Install the CUDA or cuDNN release of that major version,"
               + " and put its libraries on LD_LIBRARY_PATH",
           failure);

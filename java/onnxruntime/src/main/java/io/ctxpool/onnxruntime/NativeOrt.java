@@ -17,6 +17,10 @@ final class NativeOrt {
 
   static native void unregister(long api, long environment, long adapter);
 
+  static native void beginRun(long api, long options);
+
+  static native boolean endRun();
+
   static native long tensor(
       long api, long memoryInfo, long address, long bytes, long[] shape, int elementType);
 

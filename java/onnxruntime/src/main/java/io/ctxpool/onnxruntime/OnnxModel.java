@@ -127,7 +127,8 @@ public final class OnnxModel implements AutoCloseable {
 
   /**
    * Refuses new runs, and gives everything back once those under way have ended. It does not wait
-   * for them. Closing the scope or the runtime closes it too.
+   * for them, but it does wait for a suspended runtime to resume. Closing the scope or the runtime
+   * closes it too.
    */
   @Override
   public void close() {
@@ -157,7 +158,7 @@ public final class OnnxModel implements AutoCloseable {
           written.buffers,
           () -> {
             written.checkApartFrom(weights);
-            return session.session().run(fed, returned, written.byName);
+            return session.run(fed, returned, written.byName);
           });
     }
   }

@@ -37,6 +37,7 @@ public final class OnnxOptions {
             "device_id",
             "has_user_compute_stream",
             "user_compute_stream",
+            "use_ep_level_unified_stream",
             "do_copy_in_default_stream",
             "enable_cuda_graph",
             "gpu_mem_limit",

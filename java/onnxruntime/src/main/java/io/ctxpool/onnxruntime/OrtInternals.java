@@ -1,8 +1,12 @@
 package io.ctxpool.onnxruntime;
 
 import ai.onnxruntime.OnnxTensor;
+import ai.onnxruntime.OnnxTensorLike;
 import ai.onnxruntime.OrtEnvironment;
 import ai.onnxruntime.OrtException;
+import ai.onnxruntime.OrtSession;
+import ai.onnxruntime.OrtSession.Result;
+import ai.onnxruntime.OrtSession.RunOptions;
 import ai.onnxruntime.OrtSession.SessionOptions;
 import ai.onnxruntime.TensorInfo;
 import io.ctxpool.Backend;
@@ -14,6 +18,7 @@ import java.lang.reflect.Field;
 import java.lang.reflect.InaccessibleObjectException;
 import java.util.Arrays;
 import java.util.Map;
+import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.locks.ReentrantLock;
 import org.jspecify.annotations.Nullable;
@@ -29,6 +34,7 @@ final class OrtInternals {
   private final long api;
   private final long environmentHandle;
   private final Field optionsHandle;
+  private final Field runOptionsHandle;
   private final Constructor<OnnxTensor> tensorOfHandle;
 
   /** By the GPU's ordinal, or -1 for the CPU. */
@@ -51,6 +57,7 @@ final class OrtInternals {
       api = longField(library, "ortApiHandle").getLong(null);
       environmentHandle = longField(OrtEnvironment.class, handleField).getLong(environment);
       optionsHandle = longField(SessionOptions.class, handleField);
+      runOptionsHandle = longField(RunOptions.class, handleField);
       tensorOfHandle =
           OnnxTensor.class.getDeclaredConstructor(long.class, long.class, TensorInfo.class);
       tensorOfHandle.setAccessible(true);
@@ -93,6 +100,35 @@ final class OrtInternals {
       }
     } finally {
       registering.unlock();
+    }
+  }
+
+  /**
+   * Runs a session, inside its allocator's run. A refusal stops it between two operators, as an
+   * exception from inside one could leave the session broken. It fails even if that was the last.
+   */
+  Result run(
+      OrtSession session,
+      Map<String, OnnxTensorLike> inputs,
+      Set<String> returned,
+      Map<String, OnnxTensorLike> inPlace)
+      throws OrtException {
+    try (RunOptions options = new RunOptions()) {
+      NativeOrt.beginRun(api, runOptionsHandle.getLong(options));
+      Result result;
+      boolean overdrawn;
+      try {
+        result = session.run(inputs, returned, inPlace, options);
+      } finally {
+        overdrawn = NativeOrt.endRun();
+      }
+      if (overdrawn) {
+        result.close();
+        throw new OrtException("the run was refused memory");
+      }
+      return result;
+    } catch (IllegalAccessException e) {
+      throw new LinkageError("cannot read run options", e);
     }
   }
 

@@ -1,5 +1,6 @@
 package io.ctxpool.onnxruntime;
 
+import ai.onnxruntime.OnnxTensorLike;
 import ai.onnxruntime.OrtException;
 import ai.onnxruntime.OrtSession;
 import ai.onnxruntime.OrtSession.SessionOptions;
@@ -10,6 +11,10 @@ import io.ctxpool.Scope;
 import io.ctxpool.ScopeAllocator;
 import java.util.Map;
 import java.util.Objects;
+import java.util.OptionalLong;
+import java.util.Set;
+import java.util.concurrent.locks.Lock;
+import java.util.concurrent.locks.ReentrantLock;
 import org.jspecify.annotations.Nullable;
 
 /**
@@ -22,6 +27,9 @@ final class ScopedSession {
   private volatile long adapter;
   private volatile @Nullable Tensors weights;
   private volatile @Nullable OrtSession session;
+
+  /** Set if all runs share a stream, and so a cuDNN handle, which is for one thread at a time. */
+  private volatile @Nullable Lock oneStream;
 
   @SuppressWarnings("NullAway") // The teardown is not run before the scope or the allocator closes.
   ScopedSession(OrtInternals ort, Scope scope, int device) {
@@ -54,6 +62,25 @@ final class ScopedSession {
         });
   }
 
+  /** Inside one of the allocator's runs. */
+  OrtSession.Result run(
+      Map<String, OnnxTensorLike> inputs, Set<String> returned, Map<String, OnnxTensorLike> inPlace)
+      throws OrtException {
+    Lock turn = oneStream;
+    if (turn != null) {
+      turn.lock();
+    }
+    try {
+      return ort.run(session(), inputs, returned, inPlace);
+    } catch (OrtException e) {
+      throw CudaProvider.explained(e);
+    } finally {
+      if (turn != null) {
+        turn.unlock();
+      }
+    }
+  }
+
   OrtSession session() {
     return Objects.requireNonNull(session);
   }
@@ -72,13 +99,16 @@ final class ScopedSession {
         chosen.sessionOptions == null ? new SessionOptions() : ort.copy(chosen.sessionOptions);
     try {
       options.addConfigEntry("session.use_env_allocators", "1");
+      // With patterns, a shape's second run needs more than its first, which may not fit.
+      options.setMemoryPatternOptimization(false);
       if (device.backend() == Backend.CUDA) {
         if (chosen.sessionOptions == null) {
           // Or each model would keep a thread for each core, for the few operators left to the CPU.
           options.setIntraOpNumThreads(1);
         }
-        CudaProvider.add(
-            options, device.ordinal(), allocator.partitionStream(), chosen.cudaOptions);
+        OptionalLong stream = allocator.partitionStream();
+        oneStream = stream.isPresent() ? new ReentrantLock() : null;
+        CudaProvider.add(options, device.ordinal(), stream, chosen.cudaOptions);
       }
       return options;
     } catch (OrtException | RuntimeException e) {

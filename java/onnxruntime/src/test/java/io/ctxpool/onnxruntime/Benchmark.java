@@ -56,7 +56,7 @@ public final class Benchmark {
     file.toFile().deleteOnExit();
     Files.write(file, SMALL ? Models.encoder(30522, 32, 1) : Models.encoder(30522, 384, 6));
     for (String part :
-        args.length > 0 ? List.of(args) : List.of("batches", "single", "wake", "many", "reopen")) {
+        args.length > 0 ? List.of(args) : List.of("wake", "single", "many", "reopen", "batches")) {
       GpuRuntime.Builder builder = GpuRuntime.builder().devices(0);
       if (part.equals("many")) {
         builder.memoryLimit(SMALL ? 8L << 20 : 2L << 30);

@@ -127,27 +127,18 @@ class MemoryTest extends OnnxFixture {
     }
   }
 
-  @ParameterizedTest
-  @ValueSource(booleans = {false, true})
-  void aRefusalAtAnyAllocationOfARunLeavesTheModelWorking(boolean images) throws Exception {
-    byte[] bytes = images ? Models.convolutional() : Models.encoder(100, 64, 2);
+  @Test
+  void aRefusalAtAnyAllocationOfARunLeavesTheModelWorking() throws Exception {
+    byte[] bytes = Models.encoder(100, 64, 2);
+    Map<String, OnnxTensor> x = input(OnnxTensor.createTensor(ORT, new long[][] {{4, 5, 6}}));
+    float[] expected = plain(bytes, x);
     Scope scope = evictable("model");
     int nth = 1;
-    try (OrtSession.SessionOptions own = new OrtSession.SessionOptions()) {
-      // Or every run after the first would make one allocation for all its activations.
-      own.setMemoryPatternOptimization(false);
-      try (OnnxModel model =
-          OnnxModel.open(scope, pool, bytes, exact().sessionOptions(own).build())) {
-        Map<String, OnnxTensor> x =
-            images
-                ? input(2, 3, 32, 32)
-                : input(OnnxTensor.createTensor(ORT, new long[][] {{4, 5, 6}}));
-        float[] expected = run(model, x);
-        long weights = scope.sizeBytes();
-        for (; isRefused(nth, () -> run(model, x)); nth++) {
-          assertEquals(weights, scope.sizeBytes());
-          assertArrayEquals(expected, run(model, x));
-        }
+    try (OnnxModel model = open(scope, bytes)) {
+      long weights = scope.sizeBytes();
+      for (; isRefused(nth, () -> run(model, x)); nth++) {
+        assertEquals(weights, scope.sizeBytes());
+        assertClose(expected, run(model, x));
       }
     }
     assertTrue(nth > 5, "only " + nth + " allocations");

@@ -148,6 +148,10 @@ class OpeningTest extends OnnxFixture {
         IllegalStateException.class,
         () -> CudaProvider.explained(failure),
         "needs libcublasLt.so.12,");
+    OrtException later =
+        new OrtException("cuDNN is unavailable: libcudnn.so: cannot open shared object file");
+    assertFails(
+        IllegalStateException.class, () -> CudaProvider.explained(later), "needs libcudnn.so.9,");
     OrtException other = new OrtException("something else");
     assertSame(other, CudaProvider.explained(other));
   }

@@ -1,0 +1,52 @@
+//! Refusing a library that does not survive an exception.
+//!
+//! ONNX Runtime's CUDA convolutions note an input's shape, allocate their output, and only then plan for that shape. An
+//! exception between the two leaves a session that uses the wrong plan, or none. Such a library is instead *overdrawn*:
+//! it gets its block from outside the limit, and is told to stop after the operator that it is in.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::block::HostBytes;
+use super::{Inner, Purpose};
+use crate::memory::RawBlock;
+
+/// Whatever owns a block's memory.
+pub(super) type Memory = Arc<dyn Any + Send + Sync>;
+
+pub(crate) enum Grant {
+    Given(u64),
+    /// The run has been refused, and has to stop and fail as soon as it can.
+    Overdrawn(u64),
+    /// It is a load, whose failure leaves nothing to spoil, or there is no such block to be had anywhere.
+    Refused,
+}
+
+impl Inner {
+    pub(super) fn allocate_or_overdraw(&self, bytes: u64) -> Grant {
+        let own = self.state.lock().own_run().map(|run| (run.purpose, run.report.refusal.is_some()));
+        let was_refused = matches!(own, Some((Purpose::Run, true)));
+        if let Some(address) = (!was_refused).then(|| self.allocate(bytes)).flatten() {
+            return Grant::Given(address);
+        }
+        // What can never fit is refused each time, so the plan for its shape is never used.
+        let may_overdraw = matches!(own, Some((Purpose::Run, _))) && bytes <= self.heap.capacity();
+        may_overdraw.then(|| self.overdraw(bytes)).flatten().map_or(Grant::Refused, Grant::Overdrawn)
+    }
+
+    /// From the device if the card and `mappedLimit` allow, or else from host memory that the device can reach.
+    fn overdraw(&self, bytes: u64) -> Option<u64> {
+        if self.is_on_host() {
+            return HostBytes::new(bytes).ok().map(HostBytes::detach);
+        }
+        let (span, memory): (_, Memory) = match RawBlock::take_uncounted(&self.heap, bytes) {
+            Ok(block) => (block.span(), Arc::new(block)),
+            Err(_) => {
+                let pinned = self.heap.shared.host.allocate_staging(self.heap.index, bytes).ok()?;
+                (pinned.span(), Arc::new(pinned))
+            }
+        };
+        self.state.lock().overdrafts.insert(span.address, memory);
+        Some(span.address)
+    }
+}
