@@ -82,12 +82,7 @@ impl DType {
     /// The size of a buffer of this type. Every size and dimension fits a Java `long`.
     #[inline]
     pub(crate) fn bytes_for(self, shape: &[u64]) -> Result<u64> {
-        ensure!(
-            shape.len() <= MAX_RANK,
-            InvalidArgument,
-            "a shape has at most {MAX_RANK} dimensions, not {}",
-            shape.len()
-        );
+        check_rank(shape.len())?;
         // Zeros are left out of the product, so that an empty buffer's strides cannot overflow either.
         let extent = shape.iter().try_fold(self.size(), |bytes, &dim| bytes.checked_mul(dim.max(1)));
         match extent {
@@ -95,6 +90,12 @@ impl DType {
             _ => Err(err!(InvalidArgument, "the size of {self} {shape:?} overflows 63 bits")),
         }
     }
+}
+
+#[inline]
+pub(crate) fn check_rank(rank: usize) -> Result<()> {
+    ensure!(rank <= MAX_RANK, InvalidArgument, "a shape has at most {MAX_RANK} dimensions, not {rank}");
+    Ok(())
 }
 
 impl fmt::Display for DType {

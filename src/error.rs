@@ -83,7 +83,7 @@ impl Error {
     }
 
     pub(crate) fn detailed(kind: ErrorKind, message: impl Into<String>, detail: Detail) -> Self {
-        Self(Arc::new(Inner { kind, message: message.into(), detail, attachment: None }))
+        Self(Arc::new(Inner { kind, message: fit_to_show(kind, message.into()), detail, attachment: None }))
     }
 
     pub(crate) fn detail(&self) -> Detail {
@@ -115,6 +115,29 @@ impl Error {
         let text = payload.downcast_ref::<&str>().copied();
         let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
         Self::new(ErrorKind::Internal, format!("panic: {}", text.unwrap_or("no message")))
+    }
+}
+
+/// Messages quote names and paths, which can be of any length and hold anything, and they end up in logs and terminals.
+/// A long one loses its middle, since the cause comes first and the next step last. A compiler's log keeps its lines.
+fn fit_to_show(kind: ErrorKind, mut message: String) -> String {
+    let is_log = kind == ErrorKind::Compile;
+    let half = if is_log { 16_000 } else { 2_000 };
+    if message.len() > 2 * half + 100 {
+        let boundary = |from: usize| (from..).find(|&at| message.is_char_boundary(at)).unwrap_or(from);
+        let middle = boundary(half)..boundary(message.len() - half);
+        message = format!("{} ... {}", &message[..middle.start], &message[middle.end..]);
+    }
+    let is_plain = |c: char| {
+        (is_log && matches!(c, '\n' | '\t'))
+            || !(c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'))
+    };
+    match message.chars().all(is_plain) {
+        true => message,
+        false => message
+            .chars()
+            .map(|c| if is_plain(c) { c.into() } else { c.escape_debug().to_string() })
+            .collect(),
     }
 }
 

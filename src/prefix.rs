@@ -6,6 +6,22 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
+use crate::error::{Result, ensure};
+
+/// The longest full name, in bytes of UTF-8.
+const MAX_NAME: usize = 4096;
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    ensure!(!name.is_empty(), InvalidArgument, "a name cannot be empty");
+    ensure!(
+        name.len() <= MAX_NAME,
+        InvalidArgument,
+        "a name, with its scope's, has at most {MAX_NAME} bytes, not {}",
+        name.len()
+    );
+    Ok(())
+}
+
 pub(crate) type PrefixMap<V> = BTreeMap<Arc<str>, V>;
 
 /// Whether one of two scopes is, or is inside, the other.

@@ -2,13 +2,19 @@
 
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use super::CheckpointOptions;
 use super::engine::{Engine, ScopeState};
+use super::history::Standing;
 use super::options::{RETAINED, Requester};
 use crate::error::{Result, ensure};
+use crate::store::claim::claimant;
 use crate::store::manifest::Id;
 use crate::store::writer::Writer;
+
+/// No call waits for another process's lock with a timeout.
+const LOCK_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Admitted {
     pub writer: Writer,
@@ -26,8 +32,11 @@ impl Engine {
         directory: &Path,
         options: &CheckpointOptions,
     ) -> Result<()> {
-        let _lock = self.lock(scope, &options.control.afresh())?;
-        self.open_writer(scope, directory, options).map(drop)
+        let options = &options.afresh();
+        let _lock = self.lock(scope, &options.control)?;
+        let (writer, previous) = self.open_writer(scope, directory, options)?;
+        writer.rehearse()?;
+        claim(scope, &writer, previous, options)
     }
 
     /// The checks that come before the cut, under the scope's lock.
@@ -56,6 +65,7 @@ impl Engine {
             Requester::Program | Requester::Timer { .. } => None,
         });
         let retain = retain.filter(|&count| count != RETAINED).and_then(NonZeroUsize::new);
+        claim(scope, &writer, previous, options)?;
         Ok(Admitted { writer, previous, retain })
     }
 
@@ -66,10 +76,66 @@ impl Engine {
         options: &CheckpointOptions,
     ) -> Result<(Writer, Option<Id>)> {
         options.validate()?;
-        let writer = Writer::open(directory, options.access(), &self.sweeper)?;
-        let previous = writer.check_lineage(|id| scope.history.lock().known.contains(&id));
+        let standing = |root: &Path| scope.history.lock().standing.get(root).copied();
+        // The writer that it replaces may be in the middle of a save, or of finding that it has been fenced.
+        let give_up_at = Instant::now().checked_add(self.timeout(&options.control));
+        let wait = |root: &Path| {
+            let has_the_right = match standing(root) {
+                Some(Standing::Claimed(_)) => claimant(root) == Some(scope.id),
+                other => other.is_some(),
+            };
+            let waits = has_the_right && give_up_at.is_none_or(|at| Instant::now() < at);
+            if waits {
+                scope.check_open().and_then(|()| options.control.check_waiting())?;
+                std::thread::sleep(LOCK_POLL);
+            }
+            Ok(waits)
+        };
+        let is_from_outside = matches!(options.requester, Requester::Operator { .. });
+        let latest = scope.history.lock().access.filter(|_| is_from_outside);
+        let mut writer = Writer::open(directory, latest.unwrap_or(options.access()), &self.sweeper, wait)?;
+        let (chosen, replacing, is_fenced) = match standing(&writer.root) {
+            Some(Standing::Follows(other)) => (None, Some(other), false),
+            Some(Standing::Claimed(chosen)) => {
+                (chosen, None, claimant(&writer.root).is_some_and(|it| it != scope.id))
+            }
+            None => (None, None, false),
+        };
+        if is_from_outside {
+            writer.access = chosen.or_else(|| writer.last_access()).unwrap_or(writer.access);
+        }
+        ensure!(
+            !is_fenced || options.overwrite,
+            Checkpoint,
+            "a newer writer has claimed {}, so this scope may no longer save there. If that was not its \
+             replacement, restore from it, use another directory, or set the overwrite option",
+            writer.root.display()
+        );
+        let previous = writer.check_lineage(|id| scope.history.lock().known.contains(&id), replacing);
         Ok((writer, if options.overwrite { previous.unwrap_or(None) } else { previous? }))
     }
+}
+
+/// Makes the scope the directory's writer, which goes on from `previous`.
+fn claim(
+    scope: &ScopeState,
+    writer: &Writer,
+    previous: Option<Id>,
+    options: &CheckpointOptions,
+) -> Result<()> {
+    if claimant(&writer.root) != Some(scope.id) {
+        writer.claim(scope.id)?;
+    }
+    let mut history = scope.history.lock();
+    let chosen = (!matches!(options.requester, Requester::Operator { .. })).then_some(writer.access);
+    let earlier = match history.standing.get(&writer.root) {
+        Some(Standing::Claimed(earlier)) => *earlier,
+        _ => None,
+    };
+    history.standing.insert(writer.root.clone(), Standing::Claimed(chosen.or(earlier)));
+    history.access = chosen.or(history.access);
+    history.known.extend(previous);
+    Ok(())
 }
 
 /// Under the cut: refuses to save a scope that looks half closed or not yet filled, unless someone vouches for it.

@@ -25,6 +25,8 @@ use crate::memory::{Memory, Pager};
 use crate::pool::Pools;
 use crate::prefix::{ByPrefix, PrefixMap, are_related};
 use crate::residency::RegionPager;
+use crate::store::manifest::Id;
+use crate::store::safetensors::Metadata;
 use crate::store::sweep::Sweeper;
 
 /// How long a cut waits for open leases, unless told otherwise.
@@ -70,6 +72,10 @@ pub(super) enum Overwriter {
 #[derive(Default)]
 pub(super) struct ScopeState {
     pub prefix: Arc<str>,
+    /// Its identity as a writer.
+    pub id: Id,
+    /// What the models that were loaded into it said of themselves.
+    pub metadata: Mutex<Metadata>,
     /// Used only under the scope's lock.
     pub history: Mutex<History>,
     pub timers: Mutex<Vec<Arc<Periodic>>>,
@@ -144,8 +150,9 @@ impl Engine {
     pub(super) fn scope(&self, prefix: &str) -> Result<Arc<ScopeState>> {
         let mut scopes = self.scopes.lock();
         self.check_open()?;
-        let new =
-            |prefix: &Arc<str>| Arc::new(ScopeState { prefix: prefix.clone(), ..ScopeState::default() });
+        let new = |prefix: &Arc<str>| {
+            Arc::new(ScopeState { prefix: prefix.clone(), id: rand::random(), ..ScopeState::default() })
+        };
         Ok(scopes.entry(prefix.into()).or_insert_with_key(new).clone())
     }
 

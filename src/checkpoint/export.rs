@@ -13,7 +13,8 @@ use crate::error::{Result, ensure, err};
 use crate::memory::Gather;
 use crate::store::fs::{self, File, Lock};
 use crate::store::io::Output;
-use crate::store::safetensors::{self, Tensor};
+use crate::store::safetensors::{self, Metadata, Tensor};
+use crate::store::typed::check_is_local;
 
 impl Engine {
     /// Replaces `path` in one step, or leaves it as it was.
@@ -23,16 +24,39 @@ impl Engine {
         let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
         let is_dir = fs::is_dir(path).unwrap_or(false);
         ensure!(!is_dir, InvalidArgument, "{} is a directory; name the file to write", path.display());
+        check_is_local(folder)?;
         fs::create_dirs(folder, options.access())?;
 
         let name = path.file_name().unwrap_or_default().as_encoded_bytes();
         let stem = format!(".ctxpool-export-{:08x}-", crc_fast::crc32_iscsi(name));
         let _exporting = clear_drafts(folder, &stem);
         let draft = folder.join(format!("{stem}{:016x}", rand::random::<u64>()));
-        let outcome =
-            self.write_export(prefix, &draft, &options.afresh()).and_then(|()| Ok(fs::rename(&draft, path)?));
+        let outcome = self.write_export(prefix, &draft, &options.afresh()).and_then(|()| {
+            if options.owner_only.is_none() {
+                fs::copy_permissions(path, &draft)?;
+            }
+            Ok(fs::rename(&draft, path)?)
+        });
         outcome.inspect_err(|_| _ = fs::remove_file(&draft))?;
         Ok(fs::sync_dir(folder)?)
+    }
+
+    /// What the models that were loaded into a scope said of themselves. Of an inner scope's, only the other names of
+    /// tied tensors still mean anything. A name that has become a buffer of its own is no longer tied.
+    pub(super) fn metadata(&self, prefix: &str) -> Metadata {
+        let is_buffer = |name: &str| self.memory.shared.names.get(&format!("{prefix}{name}")).is_some();
+        let mut all = Metadata::new();
+        for scope in self.scopes_under(prefix) {
+            let inner = &scope.prefix[prefix.len()..];
+            for (key, value) in &*scope.metadata.lock() {
+                let (key, value) = (format!("{inner}{key}"), format!("{inner}{value}"));
+                let is_tie = is_buffer(&value);
+                if (is_tie && !is_buffer(&key)) || (!is_tie && inner.is_empty()) {
+                    all.insert(key, value);
+                }
+            }
+        }
+        all
     }
 
     fn write_export(&self, prefix: &str, path: &Path, options: &CheckpointOptions) -> Result<()> {
@@ -71,7 +95,7 @@ impl Engine {
             shape: it.shape.clone(),
             bytes: it.bytes,
         });
-        let header = safetensors::render(&tensors.collect::<Vec<_>>())?;
+        let header = safetensors::render(&tensors.collect::<Vec<_>>(), self.metadata(prefix))?;
         let tracker = ProgressTracker::new(
             &options.control,
             self.gate(),

@@ -29,6 +29,8 @@ pub(super) struct Filling<'a, 'e> {
     pub control: &'a Control,
     /// Says more about a failure to read the files.
     pub in_the_files: &'a dyn Fn(Error) -> Error,
+    /// Has the last word on the files, once they have been read through and before anything changes.
+    pub check_read: &'a dyn Fn() -> Result<()>,
 }
 
 pub(super) struct Filled<'a> {
@@ -57,6 +59,7 @@ impl<'e> Filling<'_, 'e> {
         })?;
         let (loader, began) = (Loader::prepare(engine, scope, wanted, &made)?, Instant::now());
         let verified = loader.read(jobs, self.staging_limit, control).map_err(self.in_the_files)?;
+        (self.check_read)()?;
         if self.by == Overwriter::Load && !loader.overwrites() {
             verified.apply(None)?;
             let (copy_time, cut_wait) = (began.elapsed(), Duration::ZERO);
@@ -151,6 +154,7 @@ impl<'e> Filling<'_, 'e> {
             (ProgressTracker::new(control, engine.gate(), &scope.prefix, total), Copier::new(&engine.memory));
         parallel::map(jobs, |scratch, job| job.run(&copier, None, scratch, &tracker))
             .map_err(self.in_the_files)?;
+        (self.check_read)()?;
         self.under_the_cut(began)
     }
 

@@ -1,13 +1,17 @@
 //! What a scope remembers from one save to the next: its buffers, the generations that it may follow, and the
 //! shards that it may link to.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::layout::{BufferList, Layout};
 use crate::memory::{Buffer, Names};
+use crate::store::fs::Access;
 use crate::store::manifest::{BufferRecord, Id};
+use crate::store::retention::Spared;
 
 /// How many directories a scope can take turns among and still save incrementally to each.
 const BASES: usize = 4;
@@ -16,6 +20,10 @@ const BASES: usize = 4;
 pub(super) struct History {
     /// The generations that this scope wrote or restored from, less those that it has since written over.
     pub known: HashSet<Id>,
+    /// By directory. See the note on fencing in [`crate::store::claim`].
+    pub standing: HashMap<PathBuf, Standing>,
+    /// Who the program last let read a checkpoint.
+    pub access: Option<Access>,
     /// By device, how much had changed at the latest save that had files to compare with. Empty until then.
     pub changed_bytes: Vec<u64>,
     /// The latest first.
@@ -26,12 +34,21 @@ pub(super) struct History {
     version: Option<u64>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Standing {
+    /// It restored the newest generation while this other writer had the claim.
+    Follows(Id),
+    /// With the access that the program chose for that directory, if it has.
+    Claimed(Option<Access>),
+}
+
 /// The generation that a scope last wrote to a directory or restored from it.
 #[derive(Clone)]
 pub(super) struct Base {
     pub root: PathBuf,
     pub number: u64,
     pub layout: Layout,
+    pub spared: Arc<Mutex<Spared>>,
 }
 
 impl History {
@@ -62,7 +79,7 @@ impl History {
         self.bases.iter().find(|base| base.root == root).cloned().unwrap_or_else(|| {
             let mut layout = self.bases.front().map(|base| base.layout.clone()).unwrap_or_default();
             layout.forget_files();
-            Base { root: root.to_owned(), number: 0, layout }
+            Base { root: root.to_owned(), number: 0, layout, spared: Arc::default() }
         })
     }
 

@@ -125,7 +125,7 @@ impl Shard {
     }
 
     pub fn header(&self) -> Result<Vec<u8>> {
-        safetensors::render(&self.parts.iter().map(ShardPart::tensor).collect::<Vec<_>>())
+        safetensors::render(&self.parts.iter().map(ShardPart::tensor).collect::<Vec<_>>(), Default::default())
     }
 
     /// The parts for a manifest, still without checksums.

@@ -17,13 +17,13 @@ use crate::error::{Detail, Result, ensure, err};
 use crate::gate::Caller;
 use crate::gate::Touch;
 use crate::memory::{
-    Buffer, Copier, Names, Need, Pin, Region, Route, Target, TempMemory, block_size, enqueue, is_impatient,
+    Buffer, Copier, Need, Pin, Region, Route, Target, TempMemory, block_size, enqueue, is_impatient,
 };
 use crate::parallel;
-use crate::prefix::{ByPrefix, PrefixMap};
-use crate::store::fs::File;
+use crate::prefix::{ByPrefix, PrefixMap, check_name};
 use crate::store::io::{Aligned, PIECE};
 use crate::store::manifest::ShardRecord;
+use crate::store::model::ModelFile;
 use crate::store::shard::ShardReader;
 use crate::stream::Marks;
 
@@ -55,7 +55,7 @@ pub(super) enum JobInput<'a> {
     },
     /// Someone else's file, which has no checksums, from this offset on.
     Plain {
-        path: &'a Path,
+        file: &'a ModelFile,
         offset: u64,
     },
 }
@@ -81,12 +81,15 @@ impl ReadJob<'_> {
                 let mut reader = ShardReader::open(generation, record, scratch)?;
                 Box::new(move |into| reader.read(into))
             }
-            JobInput::Plain { path, mut offset } => {
-                let (file, end) = (File::open(path, true)?.0, offset + self.bytes());
+            JobInput::Plain { file, mut offset } => {
+                let end = offset + self.bytes();
                 Box::new(move |into| {
                     let count = (end - offset).min(into.len() as u64) as usize;
-                    file.read(&mut into[..count], count, offset)?;
+                    file.read(&mut into[..count], offset)?;
                     offset += count as u64;
+                    if offset == end {
+                        file.check_unwritten()?;
+                    }
                     Ok(count)
                 })
             }
@@ -118,7 +121,7 @@ type Found = (Arc<str>, Option<Buffer>);
 fn find(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Vec<Found>> {
     let find = |Wanted { name, dtype, shape, .. }: &Wanted<'_>| {
         let full: Arc<str> = format!("{}{name}", scope.prefix).into();
-        Names::check(name).and_then(|()| Names::check(&full)).map_err(|why| {
+        check_name(name).and_then(|()| check_name(&full)).map_err(|why| {
             let start: String = name.chars().take(40).collect();
             err!(Checkpoint, "cannot make a buffer called {start:?}: {why}")
         })?;

@@ -132,7 +132,7 @@ pub struct CheckpointOptions {
     pub(crate) requester: Requester,
     pub(crate) keep: bool,
     pub(crate) incremental: bool,
-    pub(crate) owner_only: bool,
+    pub(crate) owner_only: Option<bool>,
     pub(crate) device_limit: u64,
     pub(crate) pinned_limit: Option<u64>,
 }
@@ -146,7 +146,7 @@ impl Default for CheckpointOptions {
             requester: Requester::Program,
             keep: false,
             incremental: true,
-            owner_only: true,
+            owner_only: None,
             device_limit: u64::MAX,
             pinned_limit: None,
         }
@@ -179,9 +179,10 @@ impl CheckpointOptions {
         Self { incremental, ..self }
     }
 
-    /// Whether only their owner can read the files, as by default, or whoever the umask allows.
+    /// Whether only their owner can read the files, as by default, or whoever the umask allows. By default an export that
+    /// replaces a file keeps its permissions.
     pub fn owner_only(self, owner_only: bool) -> Self {
-        Self { owner_only, ..self }
+        Self { owner_only: Some(owner_only), ..self }
     }
 
     /// The most spare memory that the snapshot may borrow on each device. By default, all that is spare.
@@ -200,7 +201,7 @@ impl CheckpointOptions {
     }
 
     pub(crate) fn access(&self) -> Access {
-        if self.owner_only { Access::Owner } else { Access::Umask }
+        if self.owner_only != Some(false) { Access::Owner } else { Access::Umask }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::engine::{Engine, Overwriter};
 use super::filling::Filling;
-use super::history::Base;
+use super::history::{Base, Standing};
 use super::layout::Layout;
 use super::loader::{JobInput, ReadJob, Wanted};
 use super::options::Control;
@@ -14,9 +14,11 @@ use super::{RestoreOptions, RestoreResult};
 use crate::compute::KernelSource;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::memory::Buffer;
+use crate::store::claim::claimant;
 use crate::store::directory::Held;
 use crate::store::manifest::{BufferRecord, KernelRecord, Source};
-use crate::store::{model, shard};
+use crate::store::model::Model;
+use crate::store::shard;
 
 /// How much of a model's file one thread reads in one go.
 const JOB_BYTES: u64 = 32 << 20;
@@ -40,6 +42,7 @@ impl Engine {
         let mut lock = Some(self.lock_awake(&scope, control)?);
         let started = Instant::now();
         let Some(held) = Held::find(directory, options.generation)? else { return Ok(None) };
+        let previous_writer = claimant(&held.root);
         let in_the_files = |error: Error| match error.kind() {
             ErrorKind::Checkpoint => held.with_fallback(error),
             _ => error,
@@ -72,8 +75,17 @@ impl Engine {
         let (wanted, jobs, staging_limit) =
             (&wanted[..], &jobs[..], options.staging_limit.unwrap_or(u64::MAX));
         let (by, in_the_files) = (Overwriter::Restore, &in_the_files);
-        let filling =
-            Filling { engine: self, scope: &scope, wanted, jobs, by, staging_limit, control, in_the_files };
+        let filling = Filling {
+            engine: self,
+            scope: &scope,
+            wanted,
+            jobs,
+            by,
+            staging_limit,
+            control,
+            in_the_files,
+            check_read: &|| Ok(()),
+        };
         let mut filled = filling.run(&mut lock)?;
         manifest.peers.iter().for_each(|grant| self.memory.regrant(grant.map(place)));
         for KernelRecord { name, source } in std::mem::take(&mut manifest.kernels) {
@@ -102,8 +114,15 @@ impl Engine {
         };
         let mut history = scope.history.lock();
         history.known.insert(manifest.id);
-        let layout = Layout::adopt(manifest, stamps);
-        history.remember(Base { root: held.root.clone(), number: held.number, layout });
+        if previous_writer != Some(scope.id) {
+            history.standing.remove(&held.root);
+            let followed =
+                previous_writer.or(Some(manifest.writer)).filter(|&other| other != 0 && held.was_newest);
+            history.standing.extend(followed.map(|other| (held.root.clone(), Standing::Follows(other))));
+        }
+        scope.metadata.lock().append(&mut manifest.metadata);
+        let (layout, spared) = (Layout::adopt(manifest, stamps), Default::default());
+        history.remember(Base { root: held.root.clone(), number: held.number, layout, spared });
         Ok(Some(result))
     }
 
@@ -118,9 +137,9 @@ impl Engine {
         self.memory.device(device)?;
         self.gate().check_may_cut()?;
         let scope = self.scope(prefix)?;
-        let files = model::read(path)?;
+        let model = Model::open(path)?;
         let (mut wanted, mut jobs) = (Vec::new(), Vec::<ReadJob>::new());
-        for file in &files {
+        for file in &model.files {
             // Where in the file the last job began and has got to.
             let mut open = None;
             for (start, tensor) in &file.tensors {
@@ -128,10 +147,7 @@ impl Engine {
                     let (at, bytes) = (start + offset, JOB_BYTES.min(tensor.bytes - offset));
                     let has_room = |&(began, end): &(u64, u64)| end == at && at + bytes - began <= JOB_BYTES;
                     let (began, _) = open.filter(has_room).unwrap_or_else(|| {
-                        jobs.push(ReadJob {
-                            input: JobInput::Plain { path: &file.path, offset: at },
-                            parts: Vec::new(),
-                        });
+                        jobs.push(ReadJob { input: JobInput::Plain { file, offset: at }, parts: Vec::new() });
                         (at, at)
                     });
                     open = Some((began, at + bytes));
@@ -153,11 +169,13 @@ impl Engine {
             staging_limit: u64::MAX,
             control,
             in_the_files,
+            check_read: &|| model.check_one_version(),
         };
         let mut filled = filling.run(&mut lock)?;
         if filled.quiesced.is_some() {
             self.torn.lock().retain(|(scope, by)| !(**scope == *prefix && *by == Overwriter::Load));
         }
+        scope.metadata.lock().extend(model.files.iter().flat_map(|file| file.metadata.clone()));
         Ok(wanted.iter().map(|it| it.name.to_owned()).zip(filled.buffers.drain(..)).collect())
     }
 }

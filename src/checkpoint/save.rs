@@ -155,8 +155,9 @@ impl Save {
         base.layout.follow(&buffer_list);
         scope.check_open()?;
         check_content(scope, options, had_buffers, !buffer_list.buffers.is_empty(), !state.is_empty())?;
+        let (id, generation, metadata) = (writer.id, writer.number, engine.metadata(prefix));
         let manifest =
-            Manifest { id: writer.id, generation: writer.number, retain, state, ..engine.describe(prefix) };
+            Manifest { id, writer: scope.id, generation, retain, state, metadata, ..engine.describe(prefix) };
 
         // What has no file must be copied. As much again as changed last time probably will be, or at first all.
         let devices = engine.memory.devices.len();
@@ -280,7 +281,7 @@ impl Save {
         history.remember(Base { number: writer.number, ..base.clone() });
         drop(history);
         let elapsed = self.started.elapsed();
-        writer.retire(self.manifest.retain.map_or(RETAINED, usize::from));
+        writer.retire(self.manifest.retain.map_or(RETAINED, usize::from), &mut base.spared.lock());
         let result = CheckpointResult {
             generation: writer.number,
             path: generation_path(&writer.root, writer.number),

@@ -115,7 +115,7 @@ impl Next {
             Ok(_) => self.saved_suspension = suspension,
             Err(error) if error.kind() == ErrorKind::Cancelled && waits() => return Some(DELAY_STEP),
             Err(_) if timer.is_stopped() || scope.check_open().is_err() => return None,
-            Err(error) => log::warn!("a periodic checkpoint to {} failed: {error}", self.directory.display()),
+            Err(error) => log::warn!("a periodic checkpoint to {:?} failed: {error}", self.directory),
         }
         let fatal = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Fatal);
         (*timer.latest.lock(), self.due) = (Some(outcome), None);

@@ -9,8 +9,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::gate::{Caller, Gate};
-use crate::memory::Names;
-use crate::prefix::{ByPrefix, PrefixMap};
+use crate::prefix::{ByPrefix, PrefixMap, check_name};
 use crate::store::manifest::Blob;
 
 /// The least time that one callback gets before it counts as stuck, however short the cut's timeout.
@@ -45,7 +44,7 @@ pub(super) struct States(Mutex<PrefixMap<Entry>>);
 
 impl States {
     pub fn register(&self, name: &str, owner: Arc<dyn Checkpointable>) -> Result<()> {
-        Names::check(name)?;
+        check_name(name)?;
         // The state stays waiting while it is delivered, so a checkpoint meanwhile saves it rather than a blank
         // owner. A restore meanwhile replaces it, and it is delivered again.
         let mut delivered: Option<Arc<[u8]>> = None;

@@ -6,6 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use tonic::Status;
 
 use crate::error::{Result, ensure, err};
+use crate::store::typed::check_is_local;
 
 /// Absolute, and free of links.
 pub(super) struct Root(PathBuf);
@@ -13,6 +14,7 @@ pub(super) struct Root(PathBuf);
 impl Root {
     pub fn open(path: &Path) -> Result<Root> {
         ensure!(!path.as_os_str().is_empty(), InvalidArgument, "the control server's root is an empty path");
+        check_is_local(path)?;
         let real = std::fs::create_dir_all(path).and_then(|()| path.canonicalize());
         real.map(Root).map_err(|cause| {
             err!(InvalidArgument, "{} cannot be the control server's root folder: {cause}", path.display())

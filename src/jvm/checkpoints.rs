@@ -126,8 +126,8 @@ fn save_options(
         .keep(keep != 0)
         .incremental(incremental != 0)
         .overwrite(overwrite != 0)
-        .owner_only(owner_only != 0)
         .device_snapshot_limit(device_limit as u64);
+    options.owner_only = (owner_only >= 0).then_some(owner_only != 0);
     options.retain = usize::try_from(retain).ok();
     options.pinned_limit = u64::try_from(pinned_limit).ok();
     options.control.timeout = Input::from_java(env, timeout)?;

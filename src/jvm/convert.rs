@@ -5,7 +5,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::env::{Env, Object, Primitive};
-use crate::dtype::DType;
+use crate::dtype::{DType, check_rank};
 use crate::error::{Result, ensure, err};
 
 /// A parameter of a native method.
@@ -86,7 +86,9 @@ impl Input for Shape {
     type Raw = Object;
     #[inline]
     fn from_java(env: Env, array: Object) -> Result<Shape> {
-        let mut shape = SmallVec::from_elem(0u64, env.length(array)?);
+        let rank = env.length(array)?;
+        check_rank(rank)?;
+        let mut shape = SmallVec::from_elem(0u64, rank);
         let signed: &mut [i64] = bytemuck::cast_slice_mut(&mut shape);
         i64::get_region(env, array, 0, signed);
         ensure!(

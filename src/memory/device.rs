@@ -11,6 +11,7 @@ use crate::backend::Span;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::gate::{Touch, fresh_id};
+use crate::prefix::check_name;
 use crate::stream::Marks;
 
 /// A GPU, a partition of one, or a host device. It is opened when it is first used.
@@ -184,7 +185,7 @@ impl Device {
         init: Init,
         or_get: bool,
     ) -> Result<Buffer> {
-        Names::check(name)?;
+        check_name(name)?;
         let (heap, names) = (self.heap(), &self.heap().shared.names);
         heap.with_retry(|| {
             let _pass = heap.shared.gate.enter(heap.index, Touch::Name(name.into()))?;

@@ -11,9 +11,6 @@ use crate::error::{Result, ensure, err};
 use crate::prefix::{ByPrefix, PrefixMap};
 use crate::stream::Marks;
 
-/// The longest full name, in bytes of UTF-8.
-pub(crate) const MAX_NAME: usize = 4096;
-
 type Watcher = Box<dyn Fn(&str) + Send + Sync>;
 
 #[derive(Default)]
@@ -73,17 +70,6 @@ impl State {
 }
 
 impl Names {
-    pub fn check(name: &str) -> Result<()> {
-        ensure!(!name.is_empty(), InvalidArgument, "a name cannot be empty");
-        ensure!(
-            name.len() <= MAX_NAME,
-            InvalidArgument,
-            "a name, with its scope's, has at most {MAX_NAME} bytes, not {}",
-            name.len()
-        );
-        Ok(())
-    }
-
     /// Held from finding a name free to inserting it, so that racing creators allocate once.
     pub fn creating(&self) -> MutexGuard<'_, ()> {
         self.creating.lock()

@@ -144,7 +144,7 @@ impl RequestTerms {
 /// Whether any of these owners and callers is keeping a region resident or room reserved, or the current one is holding work up.
 pub(crate) fn is_impatient(gate: &Gate, ids: &[u64]) -> bool {
     Gate::is_inside_call()
-        || gate.is_held_for_caller()
+        || gate.callback_scope().is_some()
         || gate.open_leases().iter().any(|lease| lease.holds_room_for(ids))
 }
 

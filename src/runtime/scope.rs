@@ -10,8 +10,9 @@ use super::{Core, ScopeOptions};
 use crate::allocator::ScopeAllocator;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
-use crate::memory::{Buffer, Init, Names, ScopeSet};
+use crate::memory::{Buffer, Init, ScopeSet};
 use crate::pool::AcquireOptions;
+use crate::prefix::check_name;
 
 /// The named buffers of one model, tenant or partition. `gpu.scope("a")?.buffer("w")` is `gpu.buffer("a/w")`.
 ///
@@ -59,9 +60,9 @@ impl Scope {
     /// A name of this scope's as the root knows it.
     pub(crate) fn full_name(&self, name: &str) -> Result<String> {
         self.check_open()?;
-        Names::check(name)?;
+        check_name(name)?;
         let full = format!("{}{name}", self.open.prefix);
-        Names::check(&full).map(|()| full)
+        check_name(&full).map(|()| full)
     }
 
     /// The full name, such as `a/b`. Empty for the root.

@@ -64,6 +64,15 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("controlAddress", "none"),
 ];
 
+/// Whatever is off by default takes every word for off. YAML turns a bare `off` into `false`.
+fn means_default(key: &str, value: &str) -> bool {
+    const OFF: [&str; 7] = ["off", "none", "no", "false", "never", "disabled", "null"];
+    let is_off = OFF.contains(&value) || (key, value) == ("suspendWhenIdle", "0");
+    DEFAULTS
+        .iter()
+        .any(|&(own, default)| own == key && (default == value || (is_off && OFF.contains(&default))))
+}
+
 /// In order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Source {
@@ -127,8 +136,7 @@ impl Settings {
             let candidates =
                 given.iter().rev().filter(|given| plain(&given.key) == plain(key) && given.is_set());
             let chosen = candidates.min_by_key(|given| given.source);
-            let is_default =
-                |given: &Given| DEFAULTS.contains(&(key, &values::tidy(&given.value).to_lowercase()));
+            let is_default = |given: &Given| means_default(key, &values::tidy(&given.value).to_lowercase());
             if let Some(Given { key, value, .. }) = chosen.filter(|given| !is_default(given)) {
                 apply(&mut settings, values::tidy(value)).map_err(|expected| {
                     err!(InvalidArgument, "{key} is {value:?}, but must be {expected}")

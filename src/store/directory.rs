@@ -7,12 +7,15 @@ use parking_lot::Mutex;
 
 use super::fs::{self, Access, File, Lock, if_present};
 use super::manifest::Manifest;
+use super::typed::check_is_local;
 use crate::error::{Result, ensure, err};
 
 pub(crate) const MANIFEST: &str = "manifest.json";
 /// In a generation: retention spares it.
 pub(super) const KEEP: &str = "keep";
 pub(super) const LOCK: &str = ".ctxpool-lock";
+/// A generation has lost its mark to keep since the last save.
+pub(super) const RELEASED: &str = ".ctxpool-released";
 /// Followed by a random number: a generation that is not committed.
 pub(super) const PENDING: &str = ".ctxpool-pending-";
 /// Followed by a random number: a generation on its way out.
@@ -27,12 +30,17 @@ pub(crate) fn generation_path(root: &Path, number: u64) -> PathBuf {
 pub(super) fn generation_number(name: &str) -> Option<u64> {
     let digits = name.strip_prefix("gen-")?;
     let number = digits.parse::<i64>().ok().and_then(|number| u64::try_from(number).ok())?;
-    (number > 0 && digits == format!("{number:08}")).then_some(number)
+    let is_padded = digits.len() == 8 || (digits.len() > 8 && !digits.starts_with('0'));
+    (number > 0 && is_padded && !digits.starts_with('+')).then_some(number)
 }
 
 /// The name of a shard that generation `number` is the first to hold.
 pub(super) fn shard_name(number: u64, index: usize) -> String {
-    format!("shard-{number:08}-{index:05}.safetensors")
+    format!("{}{index:05}.safetensors", shard_prefix(number))
+}
+
+pub(super) fn shard_prefix(number: u64) -> String {
+    format!("shard-{number:08}-")
 }
 
 pub(super) fn is_shard_name(name: &str) -> bool {
@@ -55,6 +63,7 @@ pub(super) fn numbers_in(names: &[String]) -> Vec<u64> {
 
 /// The committed generations, oldest first. A directory that does not exist has none.
 pub(super) fn committed(root: &Path) -> Result<Vec<u64>> {
+    check_is_local(root)?;
     let names = if_present(fs::list(root))?.unwrap_or_default();
     check_not_a_generation(root, &names)?;
     let mut numbers = numbers_in(&names);
@@ -104,10 +113,10 @@ pub(super) fn mark_damaged(root: &Path, shard: &str) {
     }
 }
 
-/// `names` lists `root`.
-pub(super) fn is_marked_damaged(root: &Path, names: &[String], shard: &str) -> bool {
+/// `marked` lists the shards that have a mark in `root`.
+pub(super) fn is_marked_damaged(root: &Path, marked: &[String], shard: &str) -> bool {
     let unmarked = UNMARKED.lock();
-    names.iter().any(|name| name.strip_prefix(DAMAGED) == Some(shard))
+    marked.iter().any(|name| name == shard)
         || (!unmarked.is_empty() && unmarked.contains(&root.join(format!("{DAMAGED}{shard}"))))
 }
 
@@ -117,6 +126,7 @@ pub(crate) struct Held {
     pub root: PathBuf,
     pub number: u64,
     pub path: PathBuf,
+    pub was_newest: bool,
     _lock: Option<Lock>,
 }
 
@@ -148,7 +158,7 @@ impl Held {
                 Err(_) => None,
             };
             if if_present(fs::stat(&path))?.is_some() {
-                return Ok(Some(Held { root, number, path, _lock: lock }));
+                return Ok(Some(Held { root, number, path, was_newest: number == newest, _lock: lock }));
             }
         }
         Err(err!(

@@ -1,9 +1,9 @@
 //! Every file operation of the store. Each passes through [`attempt`], which names it in errors and is where
 //! tests make it fail.
 
-use std::fs::{self, DirBuilder, Metadata, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, Metadata, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, OFlags};
@@ -21,6 +21,12 @@ pub(crate) struct Failure {
 impl Failure {
     pub fn kind(&self) -> ErrorKind {
         self.cause.kind()
+    }
+
+    /// Whether it is how some file system says that it cannot rename a folder. gcsfuse's word is `EMFILE`.
+    pub fn is_unsupported(&self) -> bool {
+        let codes = [libc::ENOSYS, libc::EOPNOTSUPP, libc::EPERM, libc::EXDEV, libc::EMFILE];
+        self.cause.raw_os_error().is_some_and(|code| codes.contains(&code))
     }
 
     /// Whether the file itself is at fault, rather than our rights or resources.
@@ -66,6 +72,10 @@ pub(crate) enum Access {
 }
 
 impl Access {
+    pub fn of(file: &Metadata) -> Access {
+        if file.mode() & 0o077 == 0 { Access::Owner } else { Access::Umask }
+    }
+
     fn mode(self) -> u32 {
         if self == Access::Owner { 0o700 } else { 0o777 }
     }
@@ -102,6 +112,16 @@ pub(crate) fn link(from: &Path, to: &Path) -> Outcome<()> {
 
 pub(crate) fn rename(from: &Path, to: &Path) -> Outcome<()> {
     attempt("rename", from, || fs::rename(from, to))
+}
+
+/// Gives `to` the mode of `from`, if there is such a file, and its group where we may. Otherwise the mode would let
+/// another group in, so that gets nothing.
+pub(crate) fn copy_permissions(from: &Path, to: &Path) -> Outcome<()> {
+    let Some(old) = if_present(attempt("examine", from, || fs::metadata(from)))? else { return Ok(()) };
+    attempt("set the permissions of", to, || {
+        let has_group = fs::metadata(to)?.gid() == old.gid() || chown(to, None, Some(old.gid())).is_ok();
+        fs::set_permissions(to, Permissions::from_mode(old.mode() & if has_group { 0o777 } else { 0o707 }))
+    })
 }
 
 pub(crate) fn remove_file(path: &Path) -> Outcome<()> {
@@ -165,6 +185,10 @@ impl File {
             _ => Err(io::Error::new(ErrorKind::InvalidData, "it is not a regular file")),
         })?;
         Ok((file, metadata))
+    }
+
+    pub fn metadata(&self) -> Outcome<Metadata> {
+        attempt("examine", &self.path, || self.inner.metadata())
     }
 
     pub fn open_dir(path: &Path) -> Outcome<File> {
@@ -250,6 +274,13 @@ impl File {
 /// An advisory lock. The kernel drops it when the process dies.
 #[derive(Debug)]
 pub(crate) struct Lock(File);
+
+impl Lock {
+    /// Puts text at the start of the locked file.
+    pub fn sign(&self, text: &str) -> Outcome<()> {
+        attempt("sign", &self.0.path, || self.0.inner.write_all_at(text.as_bytes(), 0))
+    }
+}
 
 impl Drop for Lock {
     fn drop(&mut self) {

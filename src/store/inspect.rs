@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::directory::{Held, KEEP, MANIFEST, committed, generation_path};
+use super::directory::{Held, KEEP, MANIFEST, RELEASED, committed, generation_path};
 use super::fs::{self, Access, File, if_present};
 use super::manifest::Manifest;
 use crate::error::Result;
@@ -63,6 +63,8 @@ pub fn keep(directory: impl AsRef<Path>, generation: u64, kept: bool) -> Result<
         File::touch(&mark, Access::Owner)?;
     } else {
         fs::remove_file(&mark)?;
+        // Without it, a writer that has many kept generations only takes longer to notice.
+        let _ = File::touch(&held.root.join(RELEASED), Access::Owner);
     }
     Ok(fs::sync_dir(&held.path)?)
 }

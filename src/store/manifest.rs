@@ -15,9 +15,10 @@ use serde::{Deserialize, Serialize};
 use super::directory::is_shard_name;
 use super::fs::{Access, File};
 use super::io::{BLOCK, Output, read_bounded};
-use super::safetensors::MAX_HEADER_BYTES;
-use crate::dtype::DType;
+use super::safetensors::{MAX_HEADER_BYTES, Metadata};
+use crate::dtype::{DType, MAX_RANK};
 use crate::error::{Bytes, Result, ensure, err};
+use crate::prefix::check_name;
 
 /// The format that this code writes, and the newest that it reads.
 pub(crate) const FORMAT_VERSION: u64 = 1;
@@ -37,6 +38,9 @@ pub(crate) type Id = u128;
 pub(crate) struct Manifest {
     #[serde(skip_serializing, with = "hex")]
     pub id: Id,
+    /// The scope that saved it, as in [`super::claim`]. 0 if the version that wrote it did not say.
+    #[serde(default, with = "hex")]
+    pub writer: Id,
     pub generation: u64,
     pub created_unix_ms: u64,
     pub ctxpool_version: String,
@@ -52,6 +56,9 @@ pub(crate) struct Manifest {
     pub pools: Vec<PoolRecord>,
     pub kernels: Vec<KernelRecord>,
     pub state: BTreeMap<String, Blob>,
+    /// What the models that were loaded said of themselves, for a later export.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: Metadata,
     #[serde(skip_serializing)]
     pub buffers: Vec<BufferRecord>,
     #[serde(skip_serializing)]
@@ -104,6 +111,7 @@ pub(crate) struct BufferRecord {
     pub name: Arc<str>,
     #[serde(with = "dtype_name")]
     pub dtype: DType,
+    #[serde(deserialize_with = "bounded_shape")]
     pub shape: Vec<u64>,
     pub device: usize,
     pub address: u64,
@@ -230,6 +238,7 @@ impl Manifest {
         let mut total = 0u64;
         for (index, buffer) in self.buffers.iter_mut().enumerate() {
             let name = &buffer.name;
+            check_name(name).map_err(|why| format!("it lists a buffer called {name:?}: {why}"))?;
             buffer.bytes = buffer.dtype.bytes_for(&buffer.shape).map_err(|why| format!("{name:?}: {why}"))?;
             total = total.saturating_add(buffer.bytes);
             if total > i64::MAX as u64 || buffer.address > i64::MAX as u64 {
@@ -254,6 +263,9 @@ impl Manifest {
             for part in parts {
                 let place = places.get(&part.buffer);
                 part.index = *place.ok_or_else(|| format!("{:?} is stored but not listed", part.buffer))?;
+                if part.bytes == 0 && part.crc32c != 0 {
+                    return Err(format!("an empty part of {:?} has a checksum", part.buffer));
+                }
                 ranges.push((part.index, part.offset, part.bytes));
             }
         }
@@ -284,6 +296,32 @@ fn claimed_version(text: &[u8]) -> Option<u64> {
         str::from_utf8(&rest[..digits]).ok()?.parse().ok()
     });
     leading.or_else(|| Some(serde_json::from_slice::<Versioned>(text).ok()?.format_version))
+}
+
+/// Stops at the first dimension too many, since a list of them takes four times the room of its text.
+pub(super) fn bounded_shape<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<u64>, D::Error> {
+    struct Dimensions;
+    impl<'de> serde::de::Visitor<'de> for Dimensions {
+        type Value = Vec<u64>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("a list of dimensions")
+        }
+
+        fn visit_seq<A: serde::de::SeqAccess<'de>>(self, mut list: A) -> Result<Vec<u64>, A::Error> {
+            let mut shape = Vec::new();
+            while let Some(length) = list.next_element()? {
+                shape.push(length);
+                if shape.len() > MAX_RANK {
+                    return Err(serde::de::Error::custom(format!(
+                        "a shape has at most {MAX_RANK} dimensions"
+                    )));
+                }
+            }
+            Ok(shape)
+        }
+    }
+    from.deserialize_seq(Dimensions)
 }
 
 mod hex {

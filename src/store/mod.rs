@@ -7,6 +7,7 @@
 //! a crash leaves has a hidden name that the next save clears. An old generation goes the same way round:
 //! it is renamed out of sight first, and deleted at leisure.
 
+pub(crate) mod claim;
 #[cfg(any(feature = "cli", feature = "testing"))]
 pub(crate) mod description;
 pub(crate) mod directory;
@@ -16,9 +17,11 @@ pub(crate) mod io;
 pub(crate) mod manifest;
 pub(crate) mod model;
 mod progress;
+pub(crate) mod retention;
 pub(crate) mod safetensors;
 pub(crate) mod shard;
 pub(crate) mod sweep;
+pub(crate) mod typed;
 pub(crate) mod verify;
 pub(crate) mod writer;
 

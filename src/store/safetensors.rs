@@ -2,23 +2,27 @@
 //!
 //! The `safetensors` crate wants a whole file in memory, and these files are streamed.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::{self, Write};
 use std::path::Path;
 
 use serde::de::{Deserializer, Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use super::fs::File;
 use super::io::BLOCK;
-use super::manifest::{dtype_name, to_json};
+use super::manifest::{bounded_shape, dtype_name, to_json};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
+use crate::prefix::check_name;
 
 /// The limit that the reference implementation sets.
 pub(crate) const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The one key of a header that cannot name a tensor.
 const METADATA: &str = "__metadata__";
+/// In the metadata: the name under which a buffer called `__metadata__` is stored.
+const ALIAS: &str = "ctxpool.metadata_tensor";
 
 /// One tensor. Tensors lie back to back, in the order of their list.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,26 +33,27 @@ pub(crate) struct Tensor {
     pub bytes: u64,
 }
 
+/// What a file says of itself. Python's `save_model` lists a tied tensor's other names here, each with the stored one.
+pub(crate) type Metadata = BTreeMap<String, String>;
+
 #[derive(Serialize, Deserialize)]
-struct Entry<Shape> {
+struct Entry {
     #[serde(with = "dtype_name")]
     dtype: DType,
-    shape: Shape,
+    #[serde(deserialize_with = "bounded_shape")]
+    shape: Vec<u64>,
     data_offsets: (u64, u64),
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Metadata {
-    /// Transformers refuses a file whose metadata does not give a layout that it knows. This one is row-major.
-    #[serde(skip_deserializing)]
-    format: &'static str,
-    /// The name under which a buffer called `__metadata__` is stored.
-    #[serde(rename = "ctxpool.metadata_tensor", skip_serializing_if = "Option::is_none")]
-    alias: Option<String>,
+/// What a header holds.
+pub(crate) struct Contents {
+    /// In the file's order.
+    pub tensors: Vec<Tensor>,
+    pub metadata: Metadata,
 }
 
 /// The bytes that come before the data, padded with spaces so that the data starts on a block.
-pub(crate) fn render(tensors: &[Tensor]) -> Result<Vec<u8>> {
+pub(crate) fn render(tensors: &[Tensor], mut metadata: Metadata) -> Result<Vec<u8>> {
     let alias = tensors.iter().any(|tensor| tensor.name == METADATA).then(|| {
         let mut alias = format!("{METADATA}~");
         while tensors.iter().any(|tensor| tensor.name == alias) {
@@ -56,12 +61,14 @@ pub(crate) fn render(tensors: &[Tensor]) -> Result<Vec<u8>> {
         }
         alias
     });
-    let metadata = Metadata { format: "pt", alias };
+    metadata.extend(alias.clone().map(|alias| (ALIAS.into(), alias)));
+    // Transformers refuses a file whose metadata does not give a layout that it knows. This one is row-major.
+    metadata.entry("format".into()).or_insert_with(|| "pt".into());
     let mut json = format!("{{\"{METADATA}\":{}", to_json(&metadata));
     let mut offset = 0;
     for Tensor { name, dtype, shape, bytes } in tensors {
-        let name = metadata.alias.as_ref().filter(|_| name == METADATA).unwrap_or(name);
-        let entry = Entry { dtype: *dtype, shape, data_offsets: (offset, offset + bytes) };
+        let name = alias.as_ref().filter(|_| name == METADATA).unwrap_or(name);
+        let entry = Entry { dtype: *dtype, shape: shape.clone(), data_offsets: (offset, offset + bytes) };
         let _ = write!(json, ",{}:{}", to_json(name), to_json(&entry));
         offset += bytes;
     }
@@ -81,12 +88,11 @@ pub(crate) fn render(tensors: &[Tensor]) -> Result<Vec<u8>> {
     Ok(header)
 }
 
-/// Reads the header of anyone's file: where the data starts, and the tensors in the file's order.
-pub(crate) fn read(path: &Path) -> Result<(u64, Vec<Tensor>)> {
+/// Reads the header of anyone's file of `bytes`, and says where the data starts.
+pub(crate) fn read(path: &Path, file: &File, bytes: u64) -> Result<(u64, Contents)> {
     let invalid = |why: String| err!(Checkpoint, "{} is not a valid safetensors file: {why}", path.display());
-    let (file, metadata) = File::open(path, true)?;
-    let Some(rest) = metadata.len().checked_sub(8) else {
-        return Err(invalid(format!("it has only {} bytes", metadata.len())));
+    let Some(rest) = bytes.checked_sub(8) else {
+        return Err(invalid(format!("it has only {bytes} bytes")));
     };
     let mut prefix = [0; 8];
     file.read(&mut prefix, 8, 0)?;
@@ -106,8 +112,10 @@ pub(crate) fn read(path: &Path) -> Result<(u64, Vec<Tensor>)> {
     Ok((8 + length, parse(&json, rest - length).map_err(invalid)?))
 }
 
-pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Vec<Tensor>, String> {
-    let Header { metadata, mut entries } = serde_json::from_slice(json).map_err(|error| error.to_string())?;
+pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Contents, String> {
+    let Header { mut metadata, mut entries } =
+        serde_json::from_slice(json).map_err(|error| error.to_string())?;
+    let alias = metadata.remove(ALIAS);
     let mut names = HashSet::with_capacity(entries.len());
     if let Some((name, _)) = entries.iter().find(|(name, _)| !names.insert(name)) {
         return Err(format!("{name:?} appears twice"));
@@ -126,21 +134,21 @@ pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Vec<Tensor>, String>
             ));
         }
         end = to;
-        let name = if metadata.alias.as_ref() == Some(&name) { METADATA.into() } else { name };
+        let name = if alias.as_ref() == Some(&name) { METADATA.into() } else { name };
         tensors.push(Tensor { name, dtype, shape, bytes });
     }
     if end != data_bytes {
         let hint = if end > data_bytes { "; it may be truncated" } else { "" };
         return Err(format!("its tensors claim {end} bytes, and it holds {data_bytes}{hint}"));
     }
-    Ok(tensors)
+    Ok(Contents { tensors, metadata })
 }
 
 /// A header as it stands, repeated names included, which a map would hide.
 #[derive(Default)]
 struct Header {
     metadata: Metadata,
-    entries: Vec<(String, Entry<Vec<u64>>)>,
+    entries: Vec<(String, Entry)>,
 }
 
 impl<'de> Deserialize<'de> for Header {
@@ -159,8 +167,13 @@ impl<'de> Visitor<'de> for Header {
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Header, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
             if name == METADATA {
-                self.metadata = map.next_value::<Option<Metadata>>()?.unwrap_or_default();
+                // The format allows only text, but other values do no harm.
+                let values = map.next_value::<Option<BTreeMap<String, Box<RawValue>>>>()?.unwrap_or_default();
+                let text =
+                    |(key, value): (_, Box<RawValue>)| Some((key, serde_json::from_str(value.get()).ok()?));
+                self.metadata = values.into_iter().filter_map(text).collect();
             } else {
+                check_name(&name).map_err(|why| A::Error::custom(format!("{name:.40}...: {why}")))?;
                 let entry = map.next_value().map_err(|why| A::Error::custom(format!("{name:?}: {why}")))?;
                 self.entries.push((name, entry));
             }

@@ -1,19 +1,18 @@
 //! Adding a generation to a checkpoint directory. See the note on the commit in [`super`].
 
-use std::iter::once_with;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::directory::{
     DAMAGED, KEEP, LOCK, MANIFEST, PENDING, TRASH, check_not_a_generation, check_not_named_as_a_generation,
-    generation_path, is_marked_damaged, is_ours, is_shard_name, numbers_in, shard_name,
+    generation_path, is_marked_damaged, is_shard_name, numbers_in, shard_name, shard_prefix,
 };
-use super::fs::{self, Access, File, Lock, Outcome, if_present};
+use super::fs::{self, Access, File, Lock};
 use super::io::{Aligned, Output};
 use super::manifest::{Id, Manifest, PartRecord};
 use super::shard::{ShardReader, ShardWriter, Stamp, Stored};
 use super::sweep::{self, Sweeper};
+use super::typed::check_is_local;
 use crate::error::{Error, Result, ensure, err};
 
 /// The sole right to add the next generation. Dropping it before the commit leaves nothing behind.
@@ -23,31 +22,55 @@ pub(crate) struct Writer {
     /// The number and the identity that the new generation will have.
     pub number: u64,
     pub id: Id,
-    access: Access,
-    /// What the directory held when the lock was taken.
-    names: Vec<String>,
+    pub access: Access,
+    /// What the directory held when the lock was taken: all its names, its generations, and its damaged shards.
+    pub(super) names: Vec<String>,
+    pub(super) older: Vec<u64>,
+    pub(super) damaged: Vec<String>,
     pending: PathBuf,
-    sweeper: Sweeper,
-    _lock: Lock,
+    pub(super) sweeper: Sweeper,
+    pub(super) lock: Lock,
 }
 
 impl Writer {
-    /// Makes the directory if need be, and locks it. Quick enough for the caller's thread.
-    pub fn open(root: &Path, access: Access, sweeper: &Sweeper) -> Result<Writer> {
+    /// Makes the directory if need be, and locks it. Quick enough for the caller's thread, unless it is locked and
+    /// `wait`, which is given its real path, waits and says to try again.
+    pub fn open(
+        root: &Path,
+        access: Access,
+        sweeper: &Sweeper,
+        wait: impl Fn(&Path) -> Result<bool>,
+    ) -> Result<Writer> {
         ensure!(!root.as_os_str().is_empty(), InvalidArgument, "the checkpoint directory's path is empty");
+        check_is_local(root)?;
         check_not_named_as_a_generation(root)?;
         fs::create_dirs(root, access)?;
         let root = fs::canonical(root)?;
-        let lock = File::touch(&root.join(LOCK), access)?.try_lock(true)?.ok_or_else(|| {
-            let root = root.display();
-            err!(
-                Checkpoint,
-                "another writer is saving to {root}; give each process and scope its own directory"
-            )
-        })?;
+        let lock = loop {
+            match File::touch(&root.join(LOCK), access)?.try_lock(true) {
+                Ok(Some(lock)) => break lock,
+                Ok(None) if wait(&root)? => {}
+                Ok(None) => {
+                    return Err(err!(
+                        Checkpoint,
+                        "another writer is saving to {}; give each process and scope its own directory",
+                        root.display()
+                    ));
+                }
+                Err(failure) => {
+                    return Err(err!(
+                        Checkpoint,
+                        "{}. A checkpoint directory needs flock: mount Lustre with the option flock and NFS without \
+                         nolock, or use another file system",
+                        Error::from(failure)
+                    ));
+                }
+            }
+        };
         let names = fs::list(&root)?;
         check_not_a_generation(&root, &names).inspect_err(|_| _ = fs::remove_file(&root.join(LOCK)))?;
-        let number = numbers_in(&names).last().map_or(1, |newest| newest + 1);
+        let older = numbers_in(&names);
+        let number = older.last().map_or(1, |newest| newest + 1);
         ensure!(
             number <= i64::MAX as u64,
             Checkpoint,
@@ -56,31 +79,73 @@ impl Writer {
         );
         let id: Id = rand::random();
         let pending = root.join(format!("{PENDING}{id:032x}"));
-        Ok(Writer { root, number, id, access, names, pending, sweeper: sweeper.clone(), _lock: lock })
+        let damaged =
+            names.iter().filter_map(|name| name.strip_prefix(DAMAGED)).filter(|it| is_shard_name(it));
+        let damaged = damaged.map(str::to_owned).collect();
+        Ok(Writer {
+            root,
+            number,
+            id,
+            access,
+            names,
+            older,
+            damaged,
+            pending,
+            sweeper: sweeper.clone(),
+            lock,
+        })
     }
 
-    /// Refuses a directory whose newest generation the caller does not know, and returns that generation's
-    /// identity.
-    pub fn check_lineage(&self, is_known: impl Fn(Id) -> bool) -> Result<Option<Id>> {
-        let newest = self.number - 1;
-        if newest == 0 {
-            return Ok(None);
-        }
-        let id = Manifest::read_id(&generation_path(&self.root, newest).join(MANIFEST))?;
+    fn newest_manifest(&self) -> Option<PathBuf> {
+        self.older.last().map(|&newest| generation_path(&self.root, newest).join(MANIFEST))
+    }
+
+    /// Refuses a directory whose newest generation the caller does not know, unless the writer that it is `replacing`
+    /// added that. Returns that generation's identity.
+    pub fn check_lineage(&self, is_known: impl Fn(Id) -> bool, replacing: Option<Id>) -> Result<Option<Id>> {
+        let Some(manifest) = self.newest_manifest() else { return Ok(None) };
+        let id = Manifest::read_id(&manifest)?;
+        let is_superseded =
+            || replacing.is_some_and(|writer| Manifest::read(&manifest).is_ok_and(|it| it.writer == writer));
         ensure!(
-            id.is_some_and(is_known),
+            id.is_some_and(is_known) || is_superseded(),
             Checkpoint,
-            "{} already holds generation {newest}, which this scope neither wrote nor restored from, or which \
+            "{} already holds generation {}, which this scope neither wrote nor restored from, or which \
              is damaged; restore it first, use another directory, or set the overwrite option",
-            self.root.display()
+            self.root.display(),
+            self.number - 1
         );
         Ok(id)
+    }
+
+    /// Who may read the newest generation.
+    pub fn last_access(&self) -> Option<Access> {
+        fs::stat(&self.newest_manifest()?).ok().map(|manifest| Access::of(&manifest))
+    }
+
+    /// Tries the step of a commit that some mounts lack, and leaves nothing behind.
+    pub fn rehearse(&self) -> Result<()> {
+        fs::create_dirs(&self.pending, self.access)?;
+        self.keep()?;
+        let trash = self.root.join(format!("{TRASH}{:032x}", self.id));
+        self.rename_pending(&trash).map(|()| sweep::remove(&trash))
+    }
+
+    fn rename_pending(&self, to: &Path) -> Result<()> {
+        fs::rename(&self.pending, to).map_err(|failure| match failure.is_unsupported() {
+            true => err!(
+                Checkpoint,
+                "{}. A commit renames a folder, which a mounted bucket cannot do; use a POSIX file system",
+                Error::from(failure)
+            ),
+            false => failure.into(),
+        })
     }
 
     /// What the newest generation that can be read says that its save retained.
     pub fn last_retain(&self) -> Option<usize> {
         let read = |number| Manifest::read(&generation_path(&self.root, number).join(MANIFEST)).ok();
-        numbers_in(&self.names).into_iter().rev().find_map(read)?.retain.map(usize::from)
+        self.older.iter().copied().rev().find_map(read)?.retain.map(usize::from)
     }
 
     /// Whether a shard of generation `base` is, as far as can be told without reading it, as it was.
@@ -89,8 +154,10 @@ impl Writer {
         let Ok(found) = fs::stat(&generation_path(&self.root, base).join(file)) else { return false };
         found.is_file()
             && Stamp::of(&found) == shard.stamp
-            && (found.mode() & 0o077 == 0) == (self.access == Access::Owner)
-            && !is_marked_damaged(&self.root, &self.names, file)
+            && Access::of(&found) == self.access
+            && !is_marked_damaged(&self.root, &self.damaged, file)
+            // A generation that was copied in under a lower number has shards with the names of the new ones.
+            && !file.starts_with(&shard_prefix(self.number))
     }
 
     /// Clears what earlier saves left, and starts a generation that will write about `bytes`.
@@ -168,67 +235,11 @@ impl Writer {
         }
         last_word()?;
         let path = generation_path(&self.root, self.number);
-        fs::rename(&self.pending, &path)?;
+        self.rename_pending(&path)?;
         if let Err(failure) = fs::sync_dir(&self.root) {
             // A save that reports failure should not be the one that a restore finds.
             let _ = fs::rename(&path, &self.pending);
             return Err(failure.into());
-        }
-        Ok(())
-    }
-
-    /// After the commit: retires all but the newest `retain` generations and those marked to keep. The save
-    /// has succeeded by now, so trouble is only logged.
-    pub fn retire(&self, retain: usize) {
-        let older = numbers_in(&self.names);
-        let outcome = older.iter().rev().skip(retain - 1).map(|&number| self.retire_one(number));
-        for failure in outcome.chain(once_with(|| self.forget_damage(&older))).filter_map(Outcome::err) {
-            log::warn!("{}; the next checkpoint will try again", Error::from(failure));
-        }
-    }
-
-    fn retire_one(&self, number: u64) -> Outcome<()> {
-        let path = generation_path(&self.root, number);
-        if !fs::stat(&path)?.is_dir() {
-            return Ok(());
-        }
-        // A reader holds a shared lock. Where directories cannot be locked, there is no telling.
-        let lock = File::open_dir(&path)?.try_lock(true);
-        if matches!(lock, Ok(None)) {
-            return Ok(());
-        }
-        let names = fs::list(&path)?;
-        let written_by_us = names.iter().any(|name| is_shard_name(name))
-            || Manifest::read_id(&path.join(MANIFEST)).is_ok_and(|id| id.is_some());
-        if !written_by_us || names.iter().any(|name| name == KEEP) {
-            return Ok(());
-        }
-        let trash = self.root.join(format!("{TRASH}{:032x}", rand::random::<u128>()));
-        if names.iter().all(|name| is_ours(name)) {
-            fs::rename(&path, &trash)?;
-        } else {
-            fs::create_dirs(&trash, self.access)?;
-            for name in names.iter().filter(|name| is_ours(name)) {
-                fs::rename(&path.join(name), &trash.join(name))?;
-            }
-        }
-        self.sweeper.start(trash);
-        Ok(())
-    }
-
-    /// Drops the marks of damaged shards that no generation holds any more.
-    fn forget_damage(&self, older: &[u64]) -> Outcome<()> {
-        for name in &self.names {
-            let Some(shard) = name.strip_prefix(DAMAGED).filter(|shard| is_shard_name(shard)) else {
-                continue;
-            };
-            let mut held = false;
-            for &number in older {
-                held |= if_present(fs::stat(&generation_path(&self.root, number).join(shard)))?.is_some();
-            }
-            if !held {
-                fs::remove_file(&self.root.join(name))?;
-            }
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ fn tensor(name: &str, bytes: usize) -> Tensor {
 /// Commits the shards in `reused`, from the generation before, and a new shard for each of `fresh`.
 fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<Vec<Arc<Stored>>> {
     let sweeper = Sweeper::default();
-    let writer = Writer::open(root, Access::Owner, &sweeper)?;
+    let writer = Writer::open(root, Access::Owner, &sweeper, |_| Ok(false))?;
     writer.begin(0)?;
     let mut shards = Vec::new();
     for shard in reused {
@@ -40,7 +40,8 @@ fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<
     for (index, &(name, data)) in fresh.iter().enumerate() {
         let part =
             PartRecord { buffer: name.into(), offset: 0, bytes: data.len() as u64, crc32c: 0, index: 0 };
-        let mut shard = writer.shard(index, &render(&[tensor(name, data.len())])?, vec![part], 7)?;
+        let mut shard =
+            writer.shard(index, &render(&[tensor(name, data.len())], Default::default())?, vec![part], 7)?;
         data.chunks(100_001).try_for_each(|piece| shard.write(piece))?;
         shards.push(Arc::new(shard.finish()?));
     }
@@ -56,7 +57,7 @@ fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<
     let devices = vec![DeviceRecord { ordinal: 0, name: "test".into(), total_memory: 0 }];
     let manifest = Manifest { id: writer.id, generation: writer.number, devices, ..Manifest::default() };
     writer.commit(&manifest, &to_json(&buffers.collect::<Vec<_>>()), &shards, || Ok(()))?;
-    writer.retire(2);
+    writer.retire(2, &mut Default::default());
     sweeper.wait();
     Ok(shards)
 }

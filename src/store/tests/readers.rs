@@ -7,6 +7,7 @@ use tempfile::tempdir;
 
 use super::*;
 use crate::store::directory::{generation_path, is_shard_name};
+use crate::store::model::Model;
 use crate::store::{model, safetensors};
 
 /// Gives an edited manifest the checksum that it needs to get as far as the parser.
@@ -33,7 +34,8 @@ fn file_of(json: &str, data_bytes: usize) -> Vec<u8> {
 
 fn write_model_file(path: &Path, names: &[&str]) {
     let tensors: Vec<Tensor> = names.iter().map(|name| tensor(name, 4)).collect();
-    fs::write(path, [render(&tensors).unwrap(), vec![0; 4 * names.len()]].concat()).unwrap();
+    fs::write(path, [render(&tensors, Default::default()).unwrap(), vec![0; 4 * names.len()]].concat())
+        .unwrap();
 }
 
 #[test]
@@ -92,15 +94,15 @@ fn a_bad_safetensors_file_is_refused_with_the_reason() {
         (file_of(&format!(r#"{{"a":{}}}"#, entry("F4", "[8]", 0, 4)), 4), "smaller than a byte"),
     ] {
         fs::write(&path, content).unwrap();
-        assert_fails(model::read(&path), reason);
+        assert_fails(Model::open(&path), reason);
     }
 }
 
 #[test]
 fn a_tensor_may_be_called_metadata() {
     let tensors = [tensor("__metadata__", 1), tensor("__metadata__~", 2), tensor("\"\n\0", 0)];
-    let header = render(&tensors).unwrap();
-    assert_eq!(safetensors::parse(&header[8..], 3).unwrap(), tensors);
+    let header = render(&tensors, Default::default()).unwrap();
+    assert_eq!(safetensors::parse(&header[8..], 3).unwrap().tensors, tensors);
     assert_eq!(::safetensors::SafeTensors::deserialize(&[header, vec![0; 3]].concat()).unwrap().len(), 3);
 }
 
@@ -109,15 +111,21 @@ fn a_sharded_model_is_found_by_its_index_or_its_folder() {
     let root = tempdir().unwrap();
     let [one, two] = [1, 2].map(|part| format!("model-0000{part}-of-00002.safetensors"));
     let found = |path: &Path| -> Vec<String> {
-        model::read(path).unwrap().into_iter().flat_map(|file| file.tensors).map(|(_, it)| it.name).collect()
+        Model::open(path)
+            .unwrap()
+            .files
+            .into_iter()
+            .flat_map(|file| file.tensors)
+            .map(|(_, it)| it.name)
+            .collect()
     };
-    assert_fails(model::read(root.path()), "no .safetensors file");
+    assert_fails(Model::open(root.path()), "no .safetensors file");
     write_model_file(&root.path().join(&one), &["a", "b"]);
-    assert_fails(model::read(root.path()), "1 of the 2 files");
+    assert_fails(Model::open(root.path()), "1 of the 2 files");
     write_model_file(&root.path().join(&two), &["c"]);
     assert_eq!(found(root.path()), ["a", "b", "c"]);
     write_model_file(&root.path().join("consolidated.safetensors"), &["a"]);
-    assert_fails(model::read(root.path()), "\"a\" is in both");
+    assert_fails(Model::open(root.path()), "\"a\" is in both");
 
     let index = root.path().join("model.safetensors.index.json");
     let put_c_in = |home: &str| {
@@ -133,7 +141,7 @@ fn a_sharded_model_is_found_by_its_index_or_its_folder() {
         [(&*one, "does not hold it"), ("../x", "inside"), ("/x", "inside"), ("x", "cannot open")]
     {
         put_c_in(home).unwrap();
-        assert_fails(model::read(&index), reason);
+        assert_fails(Model::open(&index), reason);
     }
 }
 
@@ -205,10 +213,10 @@ proptest! {
     #[test]
     fn a_mangled_header_is_read_as_the_reference_reads_it(edits in edits()) {
         let matrix = Tensor { name: "b".into(), dtype: DType::F32, shape: vec![2, 3], bytes: 24 };
-        let header = render(&[matrix, tensor("e", 0), tensor("a", 9)]).unwrap();
+        let header = render(&[matrix, tensor("e", 0), tensor("a", 9)], Default::default()).unwrap();
         let json = edited(header[8..].trim_ascii_end(), edits);
         let file = [&(json.len() as u64).to_le_bytes(), &json[..], &[0; 33]].concat();
-        let ours = safetensors::parse(&json, 33);
+        let ours = safetensors::parse(&json, 33).map(|contents| contents.tensors);
         prop_assert!(ours.iter().all(|tensors| tensors.iter().map(|it| it.bytes).sum::<u64>() == 33));
         if let (Ok(ours), Ok(theirs)) = (ours, ::safetensors::SafeTensors::deserialize(&file)) {
             prop_assert_eq!(ours.len(), theirs.len());
@@ -223,7 +231,7 @@ proptest! {
     #[test]
     fn a_mangled_index_never_points_outside_its_folder(edits in edits()) {
         let text = edited(br#"{"weight_map":{"a":"x.safetensors","b":"sub/y"}}"#, edits);
-        for file in model::parse_index(&text).unwrap_or_default().values() {
+        for file in model::index::parse_index(&text).unwrap_or_default().values() {
             prop_assert!(!file.starts_with('/') && file.split('/').all(|step| step != ".."));
         }
     }

@@ -199,7 +199,7 @@ fn a_restarted_job_cannot_bury_its_progress() {
     assert_fails(first.scope("s").unwrap().checkpoint(&directory), ErrorKind::Checkpoint, "neither wrote");
     second.restore(&directory).unwrap();
     second.checkpoint(&directory).unwrap();
-    assert_fails(first.checkpoint(&directory), ErrorKind::Checkpoint, "generation 2");
+    assert_fails(first.checkpoint(&directory), ErrorKind::Checkpoint, "a newer writer");
     first.checkpoint_with(&directory, &CheckpointOptions::new().overwrite(true)).unwrap();
 
     let slow = SlowDisk::at(&directory);

@@ -21,7 +21,7 @@ public final class CheckpointOptions {
           builder.keep ? 1 : 0,
           builder.incremental ? 1 : 0,
           builder.overwrite ? 1 : 0,
-          builder.ownerOnly ? 1 : 0,
+          builder.ownerOnly,
           builder.deviceLimit,
           builder.pinnedLimit
         };
@@ -40,7 +40,7 @@ public final class CheckpointOptions {
     private boolean keep;
     private boolean incremental = true;
     private boolean overwrite;
-    private boolean ownerOnly = true;
+    private long ownerOnly = -1;
     private long deviceLimit = Long.MAX_VALUE;
     private long pinnedLimit = -1;
     private @Nullable ProgressListener progress;
@@ -80,9 +80,12 @@ public final class CheckpointOptions {
       return this;
     }
 
-    /** Whether only their owner can read the files, as by default, or whoever the umask allows. */
+    /**
+     * Whether only their owner can read the files, as by default, or whoever the umask allows. By
+     * default an export that replaces a file keeps its permissions.
+     */
     public Builder ownerOnly(boolean ownerOnly) {
-      this.ownerOnly = ownerOnly;
+      this.ownerOnly = ownerOnly ? 1 : 0;
       return this;
     }
 
