@@ -60,14 +60,12 @@ struct Request {
 }
 
 #[cfg(feature = "testing")]
-thread_local! {
-    static REFUSED_FROM: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
-}
+static REFUSED_FROM: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
 
-/// Has each of this thread's runs refused from its nth allocation on, counting from 1. 0 ends that.
+/// Has every run in the process refused from its nth allocation on, counting from 1. 0 ends that.
 #[cfg(feature = "testing")]
 pub fn refuse_from(nth: u64) {
-    REFUSED_FROM.set(nth);
+    REFUSED_FROM.store(nth, SeqCst);
 }
 
 impl State {
@@ -152,7 +150,7 @@ impl Inner {
         let request = Request { run: run.id, purpose: run.purpose, by_own_thread, bytes };
         run.requests += 1;
         #[cfg(feature = "testing")]
-        if (1..=run.requests).contains(&REFUSED_FROM.get()) {
+        if (1..=run.requests).contains(&REFUSED_FROM.load(SeqCst)) {
             drop(state);
             return self.refuse(request, self.heap.no_room(bytes));
         }

@@ -18,7 +18,7 @@ pub(crate) use transfer::{HostSink, HostSource, SliceSink};
 use crate::backend::{Driver, RawStream, Span, StreamPriority};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::gate::{Caller, Gate, Touch};
+use crate::gate::{Caller, Touch};
 use crate::memory::{Buffer, Device, Heap, Kind, Use, lend, submit};
 use crate::stream::{Completion, Stream};
 
@@ -90,7 +90,7 @@ impl DeviceContext {
     pub fn run(&self, touch: &Touch, call: &mut dyn FnMut(&mut Work<'_>) -> Result<()>) -> Result<()> {
         let heap = self.device.heap();
         ensure!(
-            !Gate::is_inside_call() || self.lent_to.load(Relaxed) != Caller::current().id,
+            self.lent_to.load(Relaxed) != Caller::current().id,
             InvalidState,
             "this context is lent to an interop block; make the call before or after the block"
         );

@@ -53,7 +53,7 @@ struct Adapter {
 /// That call needs no particular allocator.
 static SPARE: Mutex<Vec<&'static Adapter>> = Mutex::new(Vec::new());
 
-/// The run that a thread is in. It keeps its carrier until that ends.
+/// The run that a thread is in.
 #[derive(Clone, Copy)]
 struct CurrentRun {
     api: u64,

@@ -19,6 +19,9 @@ import java.util.function.LongConsumer;
  * short evicts idle scopes, or is refused. The call is then made again once there is more room, so
  * one that fails must be safe to repeat.
  *
+ * <p>The library is called on the allocator's own threads, as few as are ever inside at once, since
+ * libraries keep device memory for each thread that they have seen.
+ *
  * @see Scope#allocator
  */
 public final class ScopeAllocator implements AutoCloseable {
@@ -32,7 +35,7 @@ public final class ScopeAllocator implements AutoCloseable {
    */
   @FunctionalInterface
   public interface Call<T, E extends Exception> {
-    /** Runs on the caller's thread, which keeps its carrier if it is virtual. */
+    /** Runs on one of the allocator's own threads, while the caller parks. */
     T call() throws E;
   }
 
@@ -42,6 +45,7 @@ public final class ScopeAllocator implements AutoCloseable {
   private final Runnable teardown;
   private final long handle;
   private final long id;
+  private final LibraryThreads threads = new LibraryThreads();
   private final PeakEstimates peaks = new PeakEstimates();
 
   /** The loads and runs under way, and {@link #CLOSED}. */
@@ -235,15 +239,17 @@ public final class ScopeAllocator implements AutoCloseable {
         .calls()
         .get(
             caller ->
-                NativeAllocator.run(
-                    caller,
-                    lease.pool.handle,
-                    lease.token,
-                    handle,
-                    loadBytes,
-                    Interop.handles(work.reads),
-                    Interop.handles(work.writes),
-                    attempt));
+                threads.call(
+                    () ->
+                        NativeAllocator.run(
+                            caller,
+                            lease.pool.handle,
+                            lease.token,
+                            handle,
+                            loadBytes,
+                            Interop.handles(work.reads),
+                            Interop.handles(work.writes),
+                            attempt)));
   }
 
   private void release() {
@@ -267,6 +273,7 @@ public final class ScopeAllocator implements AutoCloseable {
     } finally {
       NativeAllocator.forget(handle);
       device.runtime.allocators.remove(this);
+      threads.stop();
       released.countDown();
       if (interrupted) {
         Thread.currentThread().interrupt();

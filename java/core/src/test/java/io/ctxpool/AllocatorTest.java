@@ -1,5 +1,6 @@
 package io.ctxpool;
 
+import static org.junit.jupiter.api.Assertions.assertDoesNotThrow;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertSame;
 import static org.junit.jupiter.api.Assertions.assertThrows;
@@ -7,9 +8,12 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.io.IOException;
 import java.util.List;
+import java.util.Set;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.atomic.AtomicInteger;
+import java.util.stream.Stream;
 import org.junit.jupiter.api.Test;
 
 /** What needs no library. The blocks are tested in Rust, and through ONNX Runtime. */
@@ -41,6 +45,37 @@ class AllocatorTest extends RuntimeFixture {
         assertThrows(IOException.class, () -> allocator.run(pool, 1, List.of(), List.of(), fails)));
     assertFails(IllegalArgumentException.class, () -> allocator.load(pool, -1, () -> 0), "-1");
     assertEquals(0, pool.stats().active());
+  }
+
+  @Test
+  void theLibrarySeesNoMoreThreadsThanWereInsideAtOnceAndTheyEndWithIt() throws Exception {
+    ContextPool pool = gpu.limitedPool(2, 2);
+    ScopeAllocator allocator = gpu.allocator(0, () -> {});
+    Set<Thread> seen = ConcurrentHashMap.newKeySet();
+    Runnable call = () -> allocator.load(pool, 0, () -> seen.add(Thread.currentThread()));
+    List<Thread> callers = Stream.generate(() -> new Thread(call)).limit(64).toList();
+    callers.forEach(Thread::start);
+    for (Thread caller : callers) {
+      caller.join();
+    }
+    assertEquals(64, pool.stats().acquired());
+    assertTrue(!seen.isEmpty() && seen.size() <= 2, seen.toString());
+    allocator.close();
+    for (Thread thread : seen) {
+      thread.join();
+    }
+  }
+
+  @Test
+  void aCallFromAnInteropBlockOnItsOwnContextIsRefused() {
+    ContextPool pool = gpu.limitedPool(1, 1);
+    ScopeAllocator allocator = gpu.allocator(0, () -> {});
+    try (Lease ctx = pool.acquire()) {
+      assertFails(
+          IllegalStateException.class,
+          () -> ctx.interop(List.of(), List.of(), block -> allocator.load(pool, 0, () -> 0)),
+          "lent to an interop block");
+    }
   }
 
   @Test
@@ -81,9 +116,7 @@ class AllocatorTest extends RuntimeFixture {
         };
     CompletableFuture<Boolean> call =
         CompletableFuture.supplyAsync(
-            () ->
-                org.junit.jupiter.api.Assertions.assertDoesNotThrow(
-                    () -> allocator.load(pool, 0, slow)));
+            () -> assertDoesNotThrow(() -> allocator.load(pool, 0, slow)));
     inside.await();
     gpu.close();
     assertTrue(call.get());

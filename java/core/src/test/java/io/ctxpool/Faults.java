@@ -23,7 +23,7 @@ final class Faults {
 
   static native void poison(long runtime, int device);
 
-  /** Refuses this thread's allocators' runs from their nth allocation on. 0 ends that. */
+  /** Refuses every allocator's runs from their nth allocation on. 0 ends that. */
   static native void refuseFrom(long nth);
 
   static native void panic();

@@ -1,6 +1,6 @@
 package io.ctxpool;
 
-/** Has this thread's runs refused from their nth allocation on, until closed. */
+/** Has all runs refused from their nth allocation on, until closed. */
 public final class Refusals implements AutoCloseable {
   public Refusals(int nth) {
     Faults.refuseFrom(nth);

@@ -54,12 +54,17 @@ public final class Benchmark {
   public static void main(String[] args) throws Exception {
     Path file = Files.createTempFile("encoder", ".onnx");
     file.toFile().deleteOnExit();
-    Files.write(file, SMALL ? Models.encoder(30522, 32, 1) : Models.encoder(30522, 384, 6));
     for (String part :
         args.length > 0 ? List.of(args) : List.of("wake", "single", "many", "reopen", "batches")) {
+      // What an open could leak does not depend on the size of its model.
+      Files.write(
+          file,
+          SMALL || part.equals("reopen")
+              ? Models.encoder(1000, 64, 1)
+              : Models.encoder(30522, 384, 6));
       GpuRuntime.Builder builder = GpuRuntime.builder().devices(0);
       if (part.equals("many")) {
-        builder.memoryLimit(SMALL ? 8L << 20 : 2L << 30);
+        builder.memoryLimit(SMALL ? 2L << 20 : 2L << 30);
       }
       try (GpuRuntime gpu = builder.open()) {
         Benchmark benchmark = new Benchmark(gpu, file);
@@ -152,23 +157,30 @@ public final class Benchmark {
         "%s: %.1f MiB a model outside the limit%n", when, outside / 1048576.0 / models);
   }
 
-  /** With a small model, since what could leak is a session's own. */
   private void reopen() throws Exception {
-    byte[] bytes = Models.encoder(1000, 64, 1);
+    try (OnnxTensor ids = tokens(1)) {
+      repeat(
+          "ctxpool",
+          random -> {
+            try (OnnxModel model = open("model");
+                Scope scope = gpu.scope("model")) {
+              model.run(Map.of("x", ids)).close();
+            }
+          });
+    }
+    repeat("stock", random -> openAndRunStock());
+  }
+
+  private void repeat(String who, Request request) throws Exception {
     int count = Integer.getInteger("bench.reopens", 1000);
     long free = card.freeBytes();
-    try (OnnxTensor ids = tokens(1)) {
-      for (int i = 1; i <= count; i++) {
-        try (Scope scope = gpu.scope("model", ScopeOptions.builder().evictable(true).build());
-            OnnxModel model = OnnxModel.open(scope, pool, bytes)) {
-          model.run(Map.of("x", ids)).close();
-        }
-        if (i % (count / 10) == 0) {
-          System.gc();
-          System.out.printf(
-              "after %d: %d MiB on the card, %s%n",
-              i, (free - card.freeBytes()) >> 20, residentMemory());
-        }
+    for (int i = 1; i <= count; i++) {
+      request.send(new SplittableRandom(i));
+      if (i % (count / 5) == 0) {
+        System.gc();
+        System.out.printf(
+            "%s, after %d: %d MiB on the card, %s%n",
+            who, i, (free - card.freeBytes()) >> 20, residentMemory());
       }
     }
   }

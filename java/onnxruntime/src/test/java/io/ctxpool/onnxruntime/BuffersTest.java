@@ -10,6 +10,7 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import ai.onnxruntime.OnnxTensor;
 import ai.onnxruntime.OrtException;
+import io.ctxpool.AcquireOptions;
 import io.ctxpool.Backend;
 import io.ctxpool.DType;
 import io.ctxpool.DeviceBuffer;
@@ -45,7 +46,7 @@ class BuffersTest extends OnnxFixture {
         Lease ctx = pool.acquire()) {
       ctx.upload(same, identity);
       ctx.upload(source, noise(actual.length));
-      try (Lease other = pool.acquire(io.ctxpool.AcquireOptions.builder().freshOwner().build())) {
+      try (Lease other = pool.acquire(AcquireOptions.builder().freshOwner().build())) {
         other.blas().gemm(source, same, x);
       }
       model.run(Map.of("x", x), Map.of("y", y));

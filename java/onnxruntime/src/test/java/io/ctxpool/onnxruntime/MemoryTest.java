@@ -10,6 +10,7 @@ import ai.onnxruntime.OrtSession;
 import io.ctxpool.DType;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.GpuRuntime;
+import io.ctxpool.NeedsGpu;
 import io.ctxpool.OutOfDeviceMemoryException;
 import io.ctxpool.Refusals;
 import io.ctxpool.Residency;
@@ -19,6 +20,7 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.SplittableRandom;
+import java.util.concurrent.Callable;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 import org.junit.jupiter.params.ParameterizedTest;
@@ -89,6 +91,20 @@ class MemoryTest extends OnnxFixture {
   }
 
   @Test
+  @NeedsGpu
+  void whatASessionKeepsOutsideTheLimitFollowsThePoolAndNotTheCallers() throws Exception {
+    Map<String, OnnxTensor> x = rows(4);
+    try (OnnxModel model = open(gpu, Models.dense(1))) {
+      long free = gpu.device(0).freeBytes();
+      for (int caller = 0; caller < 128; caller++) {
+        onThreads(1, thread -> run(model, x));
+      }
+      // A set of handles for each caller would be 9 GiB on Hopper.
+      assertTrue(free - gpu.device(0).freeBytes() < 1024L * MIB);
+    }
+  }
+
+  @Test
   void aRunThatCannotFitIsRefusedWithTheNumbers() throws Exception {
     limitTo(12 * MIB);
     try (OnnxModel model = open(evictable("model"), Models.dense(1))) {
@@ -154,8 +170,7 @@ class MemoryTest extends OnnxFixture {
     assertTrue(nth > Models.LAYERS, "only " + nth + " allocations");
   }
 
-  private static boolean isRefused(int nth, java.util.concurrent.Callable<?> call)
-      throws Exception {
+  private static boolean isRefused(int nth, Callable<?> call) throws Exception {
     try (Refusals refusals = new Refusals(nth)) {
       var unused = call.call();
       return false;
