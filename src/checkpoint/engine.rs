@@ -1,5 +1,6 @@
 //! What a runtime's checkpoints, restores and suspensions share, and the steps that they have in common.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -12,18 +13,18 @@ use super::locks::LockTarget;
 use super::options::Control;
 use super::schedule::Periodic;
 use super::states::{Registered, States};
-use super::stats::Counters;
+use super::stats::{Counters, Failures};
 use super::suspend::Suspension;
 use super::termination::Final;
 use super::timetable::Timetable;
-use super::{CheckpointResult, Checkpointable};
+use super::{CheckpointResult, Checkpointable, PendingCheckpoint};
 use crate::backend::Driver;
 use crate::compute::Kernels;
 use crate::error::{Result, ensure, err};
 use crate::gate::{Gate, Paused, ScopeLocks, Touch};
-use crate::memory::{Memory, Pager};
+use crate::memory::{Memory, Pager, TornScopes};
 use crate::pool::Pools;
-use crate::prefix::{ByPrefix, PrefixMap, are_related};
+use crate::prefix::{ByPrefix, PrefixMap};
 use crate::residency::RegionPager;
 use crate::store::manifest::Id;
 use crate::store::safetensors::Metadata;
@@ -51,8 +52,8 @@ pub(crate) struct Engine {
     pub(super) stillness: Mutex<()>,
     /// The timer that suspends an idle runtime.
     pub(super) idle: Mutex<Option<Arc<IdleTimer>>>,
-    /// Scopes that were left half overwritten.
-    pub(super) torn: Mutex<Vec<(Arc<str>, Overwriter)>>,
+    /// The asynchronous checkpoints that may not have ended, and their directories.
+    pub(super) writes: Mutex<Vec<(PendingCheckpoint, PathBuf)>>,
     /// Held while a scope's state and buffers go, and while a checkpoint lists them.
     pub(super) membership: Mutex<()>,
     pub(super) observer: OnceLock<Observer>,
@@ -60,12 +61,6 @@ pub(crate) struct Engine {
     pub(super) scopes: Mutex<PrefixMap<Arc<ScopeState>>>,
     cut_timeout: Duration,
     closed: AtomicBool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Overwriter {
-    Load,
-    Restore,
 }
 
 /// What is known of one scope, from its first checkpoint or restore until it closes.
@@ -80,6 +75,8 @@ pub(super) struct ScopeState {
     pub history: Mutex<History>,
     pub timers: Mutex<Vec<Arc<Periodic>>>,
     pub last: Mutex<Final>,
+    /// Of its asynchronous checkpoints, whose futures nobody has to look at.
+    pub failures: Failures,
     /// When a buffer, state or scope inside it last began to go.
     pub shrunk: Mutex<Option<Instant>>,
     closed: AtomicBool,
@@ -124,7 +121,7 @@ impl Engine {
             suspension: Mutex::default(),
             stillness: Mutex::default(),
             idle: Mutex::default(),
-            torn: Mutex::default(),
+            writes: Mutex::default(),
             membership: Mutex::default(),
             observer: OnceLock::new(),
             counters: Counters::default(),
@@ -170,21 +167,8 @@ impl Engine {
         Ok(self.gate().pause_holder())
     }
 
-    /// Refuses to save what a failed restore or load left half overwritten.
-    pub(super) fn check_whole(&self, prefix: &str) -> Result<()> {
-        let torn = self.torn.lock();
-        match torn.iter().find(|(scope, _)| are_related(scope, prefix)) {
-            None => Ok(()),
-            Some((scope, by)) => {
-                let what = if *by == Overwriter::Load { "load" } else { "restore" };
-                Err(err!(
-                    Checkpoint,
-                    "a {what} into scope {:?} failed after it had begun to overwrite, so its state may be a \
-                     mixture; nothing is saved until a {what} succeeds",
-                    scope.trim_end_matches('/')
-                ))
-            }
-        }
+    pub fn torn(&self) -> &TornScopes {
+        &self.memory.shared.torn
     }
 
     /// Sets who hears of each commit. It must not block.
@@ -244,7 +228,7 @@ impl Engine {
         let _membership = self.membership.lock();
         let states = self.states.forget_under(prefix);
         self.memory.shared.names.close_under(prefix);
-        self.torn.lock().retain(|(scope, _)| !scope.starts_with(prefix));
+        self.torn().clear_under(prefix);
         states
     }
 

@@ -63,7 +63,7 @@ impl Engine {
         let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);
         let _lock = self.lock(&scope, &options.control)?;
         let mut quiesced = self.quiesce(&scope, &options.control)?;
-        self.check_whole(prefix)?;
+        self.torn().check_whole(prefix)?;
         quiesced.drain(Intent::Read, &options.control)?;
         quiesced.freeze();
         let mut buffers = scope.history.lock().buffer_list(&self.memory.shared.names, prefix).buffers.clone();

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::engine::{Engine, Overwriter, ScopeState};
+use super::engine::{Engine, ScopeState};
 use super::loader::{Loader, Made, ReadJob, Requirements, Wanted, make_missing};
 use super::options::Control;
 use super::quiesce::{Intent, Quiesced};
 use super::results::ProgressTracker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gate::{Caller, Paused, ScopeLock};
-use crate::memory::{Buffer, Copier};
+use crate::memory::{Buffer, Copier, Overwriter};
 use crate::parallel;
 
 /// What the wait for room gets beyond a timeout, since even with no one in the way an eviction takes time.

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::engine::{Engine, Overwriter, ScopeState};
+use super::engine::{Engine, ScopeState};
 use super::options::Control;
 use super::results::ProgressTracker;
 use crate::backend::{Span, Transfer};
@@ -17,7 +17,8 @@ use crate::error::{Detail, Result, ensure, err};
 use crate::gate::Caller;
 use crate::gate::Touch;
 use crate::memory::{
-    Buffer, Copier, Need, Pin, Region, Route, Target, TempMemory, block_size, enqueue, is_impatient,
+    Buffer, Copier, Need, Overwriter, Pin, Region, Route, Target, TempMemory, block_size, enqueue,
+    is_impatient,
 };
 use crate::parallel;
 use crate::prefix::{ByPrefix, PrefixMap, check_name};
@@ -409,7 +410,7 @@ impl Verified<'_> {
         let Loader { engine, scope, buffers, is_live, copier } = self.loader;
         scope.check_open()?;
         buffers.iter().try_for_each(Buffer::check_open)?;
-        engine.torn.lock().extend(by.map(|by| (scope.prefix.clone(), by)));
+        by.into_iter().for_each(|by| engine.torn().mark(&scope.prefix, by));
         copier.finishing(|| {
             for (device, copies) in self.staging.copies.iter().enumerate().filter(|it| !it.1.is_empty()) {
                 enqueue(&*copier.stream(device)?, copies.iter().copied(), Route::WithinDevice)?;

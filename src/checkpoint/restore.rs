@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
-use super::engine::{Engine, Overwriter};
+use super::engine::Engine;
 use super::filling::Filling;
 use super::history::{Base, Standing};
 use super::layout::Layout;
@@ -13,7 +13,7 @@ use super::options::Control;
 use super::{RestoreOptions, RestoreResult};
 use crate::compute::KernelSource;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Overwriter};
 use crate::store::claim::claimant;
 use crate::store::directory::Held;
 use crate::store::manifest::{BufferRecord, KernelRecord, Source};
@@ -97,7 +97,7 @@ impl Engine {
         }
         let state = std::mem::take(&mut manifest.state);
         self.states.restore(self.gate(), prefix, state, self.timeout(&options.control))?;
-        self.torn.lock().retain(|(scope, _)| !scope.starts_with(prefix));
+        self.torn().clear_under(prefix);
         drop(filled.quiesced.take());
 
         let moved = |(saved, buffer): &(&BufferRecord, &Buffer)| {
@@ -173,7 +173,7 @@ impl Engine {
         };
         let mut filled = filling.run(&mut lock)?;
         if filled.quiesced.is_some() {
-            self.torn.lock().retain(|(scope, by)| !(**scope == *prefix && *by == Overwriter::Load));
+            self.torn().clear_failed_load(prefix);
         }
         scope.metadata.lock().extend(model.files.iter().flat_map(|file| file.metadata.clone()));
         Ok(wanted.iter().map(|it| it.name.to_owned()).zip(filled.buffers.drain(..)).collect())

@@ -9,7 +9,7 @@ use super::admission::{Admitted, check_content};
 use super::engine::{Engine, ScopeState};
 use super::history::Base;
 use super::layout::{Layout, ShardState};
-use super::options::RETAINED;
+use super::options::{RETAINED, Requester};
 use super::quiesce::Intent;
 use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, copy_if_small, fingerprints, mapping_meanwhile};
@@ -64,9 +64,13 @@ impl Engine {
         options: &CheckpointOptions,
     ) -> Result<CheckpointResult> {
         let _paused = self.arrive()?;
-        Save::start(self, scope, directory, options)
-            .and_then(Save::finish)
-            .inspect_err(|it| self.counters.fail(it))
+        let outcome = Save::start(self, scope, directory, options).and_then(Save::finish);
+        match &outcome {
+            Ok(_) if options.requester == Requester::Program => scope.failures.note(directory, &outcome),
+            Ok(_) => {}
+            Err(error) => self.counters.fail(error),
+        }
+        outcome
     }
 
     pub fn checkpoint_async(
@@ -76,10 +80,18 @@ impl Engine {
         options: &CheckpointOptions,
     ) -> Result<PendingCheckpoint> {
         let _paused = self.arrive()?;
-        let save = Save::start(self, &self.scope(prefix)?, directory, options);
-        let (save, engine) = (save.inspect_err(|it| self.counters.fail(it))?, self.clone());
-        let pending = PendingCheckpoint::new();
-        let write = completing(&pending, move || save.finish().inspect_err(|it| engine.counters.fail(it)));
+        let (scope, directory) = (self.scope(prefix)?, directory.to_owned());
+        let save = Save::start(self, &scope, &directory, options).inspect_err(|it| self.counters.fail(it))?;
+        let (pending, engine) = (PendingCheckpoint::new(), self.clone());
+        let mut writes = self.writes.lock();
+        writes.retain(|(earlier, _)| !earlier.is_done());
+        writes.push((pending.clone(), directory.clone()));
+        drop(writes);
+        let write = completing(&pending, move || {
+            let outcome = save.finish().inspect_err(|it| engine.counters.fail(it));
+            scope.failures.note(&directory, &outcome);
+            outcome
+        });
         if let Err(cause) = std::thread::Builder::new().name("ctxpool-save".into()).spawn(write) {
             pending.complete(Err(err!(Checkpoint, "cannot start a thread to write with: {cause}")));
         }
@@ -141,7 +153,7 @@ impl Save {
         // Declared first, so that the application's objects are not dropped under the cut.
         let (mut state, owners);
         let mut quiesced = engine.quiesce(scope, &options.control)?;
-        engine.check_whole(prefix)?;
+        engine.torn().check_whole(prefix)?;
         quiesced.drain(Intent::Read, &options.control)?;
         (state, owners) = engine.states.save(engine.gate(), prefix, engine.timeout(&options.control))?;
         if !state.is_empty() {

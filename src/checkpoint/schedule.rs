@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::engine::{Engine, ScopeState};
 use super::options::{Control, Requester};
+use super::stats::Failures;
 use super::timetable::{Appointment, Timetable};
 use super::{CheckpointOptions, CheckpointResult};
 use crate::error::{ErrorKind, Result, ensure};
@@ -23,6 +24,7 @@ pub(super) struct Periodic {
     stopped: AtomicBool,
     next: Mutex<Option<Appointment>>,
     latest: Mutex<Option<Result<CheckpointResult>>>,
+    failures: Failures,
 }
 
 impl Periodic {
@@ -117,6 +119,7 @@ impl Next {
             Err(_) if timer.is_stopped() || scope.check_open().is_err() => return None,
             Err(error) => log::warn!("a periodic checkpoint to {:?} failed: {error}", self.directory),
         }
+        timer.failures.note(&self.directory, &outcome);
         let fatal = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Fatal);
         (*timer.latest.lock(), self.due) = (Some(outcome), None);
         (!fatal).then_some(self.period)
@@ -124,6 +127,17 @@ impl Next {
 }
 
 impl Engine {
+    /// One line for each series of periodic or asynchronous checkpoints whose latest has failed, up to 100.
+    pub fn checkpoint_problems(&self) -> Vec<String> {
+        let of_scope = |scope: Arc<ScopeState>| {
+            let timers = scope.timers.lock();
+            let periodic =
+                timers.iter().filter_map(|timer| timer.failures.describe("periodic", &scope.prefix));
+            periodic.chain(scope.failures.describe("asynchronous", &scope.prefix)).collect::<Vec<_>>()
+        };
+        self.scopes_under("").into_iter().flat_map(of_scope).take(100).collect()
+    }
+
     pub fn checkpoint_every(
         self: &Arc<Self>,
         prefix: &str,
@@ -134,8 +148,8 @@ impl Engine {
         ensure!(!period.is_zero(), InvalidArgument, "the period between checkpoints must be above zero");
         let scope = self.scope(prefix)?;
         self.check_directory(&scope, directory, options)?;
-        let (stopped, next, latest) = Default::default();
-        let timer = Arc::new(Periodic { timetable: self.timetable.clone(), stopped, next, latest });
+        let (stopped, next, latest, failures) = Default::default();
+        let timer = Arc::new(Periodic { timetable: self.timetable.clone(), stopped, next, latest, failures });
         let series = PeriodicCheckpoints { engine: Arc::downgrade(self), scope, timer: timer.clone() };
 
         let mut options = options.clone();

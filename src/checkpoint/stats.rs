@@ -1,11 +1,12 @@
 //! Running totals of a runtime's checkpoints.
 
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 
 use super::CheckpointResult;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The checkpoints of all of a runtime's scopes so far, whoever asked for them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,6 +24,24 @@ pub struct CheckpointStats {
     pub elapsed: Duration,
     /// When the latest was committed.
     pub last_commit: Option<SystemTime>,
+}
+
+/// How one series of unattended checkpoints has failed since it last succeeded.
+#[derive(Default)]
+pub(super) struct Failures(Mutex<Option<(u64, String)>>);
+
+impl Failures {
+    pub fn note(&self, directory: &Path, outcome: &Result<CheckpointResult>) {
+        let mut failures = self.0.lock();
+        let count = failures.as_ref().map_or(1, |(count, _)| count + 1);
+        *failures = outcome.as_ref().err().map(|error| (count, format!("to {directory:?}: {error}")));
+    }
+
+    pub fn describe(&self, kind: &str, prefix: &str) -> Option<String> {
+        let (count, latest) = self.0.lock().clone()?;
+        let scope = prefix.strip_suffix('/').map_or("the runtime".into(), |name| format!("scope {name:?}"));
+        Some(format!("{kind} checkpoints of {scope} are failing ({count} in a row), the latest {latest}"))
+    }
 }
 
 #[derive(Default)]

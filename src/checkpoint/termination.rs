@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use signal_hook::consts::SIGTERM;
 
 use super::engine::{Engine, ScopeState};
-use super::options::Requester;
+use super::options::{Control, Requester};
 use super::save::completing;
 use super::timetable::Timetable;
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint};
@@ -188,6 +188,21 @@ impl Engine {
         scopes.iter().filter_map(|scope| scope.await_final()?.err()).collect()
     }
 
+    /// As the process ends: waits for the asynchronous checkpoints, for the cut timeout at most, and returns the losses.
+    pub fn await_writes(&self) -> Vec<Error> {
+        let limit = LONGEST.min(self.timeout(&Control::default()));
+        let (deadline, mut writes) = (Instant::now() + limit, self.writes.lock().clone());
+        writes.retain(|(pending, _)| !pending.is_done());
+        let loss = |(pending, directory): (PendingCheckpoint, PathBuf)| {
+            let late = || {
+                Err(err!(Checkpoint, "it was still being written {limit:?} after the process began to end"))
+            };
+            let error = pending.wait_until(deadline).unwrap_or_else(late).err()?;
+            Some(error.during(format_args!("a checkpoint to {directory:?} is lost")))
+        };
+        writes.into_iter().filter_map(loss).collect()
+    }
+
     /// On SIGTERM, takes this runtime's final checkpoints and then ends the process as the signal would have.
     pub fn watch_for_sigterm(self: &Arc<Self>) -> Result<()> {
         static WATCHED: Mutex<Option<Vec<Weak<Engine>>>> = Mutex::new(None);
@@ -201,6 +216,10 @@ impl Engine {
                 let engines: Vec<_> = WATCHED.lock().iter().flatten().filter_map(Weak::upgrade).collect();
                 engines.iter().for_each(|engine| engine.terminate(""));
                 engines.iter().for_each(|engine| _ = engine.await_finals(""));
+                engines
+                    .iter()
+                    .flat_map(|engine| engine.await_writes())
+                    .for_each(|loss| log::error!("{loss}"));
                 let _ = signal_hook::low_level::emulate_default_handler(SIGTERM);
                 // The first process of a container is not ended by its own signals.
                 signal_hook::low_level::exit(128 + SIGTERM);

@@ -35,6 +35,7 @@ fn describe(status: &v1::StatusResponse, state: &str) -> Page {
     page.line(&format!("ctxpool {version} on the {backend} back end, with checkpoints under {root}"));
     let problems = status.devices.iter().map(|device| &device.problem);
     problems.filter(|problem| !problem.is_empty()).for_each(|problem| page.line(problem));
+    status.checkpoint_problems.iter().for_each(|problem| page.line(&format!("WARNING: {problem}")));
     page.table(
         &["DEVICE", "NAME", "STATE", "USED", "MEMORY", "ROOM"],
         status.devices.iter().map(|it| {

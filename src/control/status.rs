@@ -57,6 +57,7 @@ pub(super) fn gather(operations: &Operations) -> Result<v1::StatusResponse, Stat
         libraries: libraries.collect(),
         pools: core.pools.open().iter().map(|inner| pool(inner, &names)).collect(),
         operations: operations.under_way(),
+        checkpoint_problems: health.checkpoint_problems.clone(),
         residency: Some(counts(core.pager.stats())),
         scopes: core
             .memory

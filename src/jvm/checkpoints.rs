@@ -214,6 +214,12 @@ natives! { NativeCheckpoints;
         Ok(acting_for(caller, || engine.await_finals("")).iter().map(Error::to_string).collect())
     }
 
+    /// Waits a while for the asynchronous checkpoints, and returns the losses.
+    plain fn awaitWrites(runtime: u64) -> Vec<String> {
+        let Ok(hosted) = super::runtime::RUNTIMES.get(runtime) else { return Ok(Vec::new()) };
+        Ok(hosted.runtime.core().engine.await_writes().iter().map(Error::to_string).collect())
+    }
+
     /// `numbers` are the timeout, the generation and the staging limit, each negative for none, then pairs of
     /// devices. The answer is null only if there is no checkpoint and none is `required`.
     plain fn restore[env](caller: u64, operation: Object, scope: Scope, directory: String, numbers: Vec<i64>, progress: Object, required: bool) -> Option<Vec<String>> {
@@ -238,6 +244,14 @@ natives! { NativeCheckpoints;
     plain fn register[env](caller: u64, scope: Scope, name: String, state: Object) {
         let state = Arc::new(Callbacks::new(env, state, &scope)?);
         acting_for(caller, || scope.register(&name, state))
+    }
+
+    plain fn isTorn(scope: Scope) -> bool {
+        scope.is_torn()
+    }
+
+    plain fn markWhole(scope: Scope) {
+        scope.mark_whole()
     }
 
     plain fn unregister(scope: Scope, name: String) -> bool {

@@ -7,7 +7,7 @@ use crate::checkpoint::SuspendLevel;
 use crate::runtime::DeviceState;
 
 natives! { NativeControl;
-    /// The version and the suspend level, each library's number and reason, then each device's state and
+    /// The version and the suspend level, each library's number and reason, the lines of the checkpoint problems, then each device's state and
     /// problem. What there is none of is empty.
     plain fn health(hosted: Arc<Hosted>) -> Vec<String> {
         let health = hosted.runtime.health();
@@ -20,6 +20,7 @@ natives! { NativeControl;
         for library in health.libraries() {
             fields.extend([library.number.to_string(), library.reason.clone().unwrap_or_default()]);
         }
+        fields.push(health.checkpoint_problems.join("\n"));
         for device in health.devices {
             let state = match device.state {
                 DeviceState::Unopened => "UNOPENED",

@@ -118,6 +118,11 @@ natives! { NativePool;
         Ok(())
     }
 
+    plain fn tear(pool: u64, token: u64) {
+        POOLS.get(pool).iter().for_each(|pool| pool.inner().tear(Token(token)));
+        Ok(())
+    }
+
     /// -1 if the token had been released already. Otherwise a waiter for the caller to wake, or 0.
     plain fn release(pool: u64, token: u64) -> i64 {
         let released = with(pool, |inner| Ok(catching_wake(|| inner.release(Token(token)))));

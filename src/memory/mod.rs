@@ -33,6 +33,7 @@ mod retained;
 mod scope_set;
 mod staging;
 mod temp;
+mod torn;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -64,6 +65,7 @@ pub use retained::RetainedMemory;
 pub(crate) use scope_set::{LeasedScopes, ScopeSet};
 pub(crate) use staging::{Chunk, PIECE, Staging};
 pub(crate) use temp::{CachedPinned, PinnedCache, TempMemory, unless_short};
+pub(crate) use torn::{Overwriter, TornScopes};
 
 use crate::backend::Driver;
 use crate::error::{Result, err};
@@ -76,6 +78,7 @@ pub(crate) struct Shared {
     pub gate: Arc<Gate>,
     pub limits: Limits,
     pub names: Names,
+    pub torn: TornScopes,
     pub requests: Arc<RoomRequests>,
     pub host: Arc<HostMemory>,
     pub pinned_cache: PinnedCache,
@@ -109,6 +112,7 @@ impl Memory {
             limits,
             host,
             names: Names::default(),
+            torn: TornScopes::default(),
             requests: Arc::default(),
             pinned_cache: PinnedCache::default(),
             loans: AtomicU64::new(0),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::Regions;
 use crate::gate::Touch;
@@ -10,6 +11,8 @@ use crate::gate::Touch;
 pub(crate) struct ScopeSet {
     pub touch: Touch,
     pub regions: Regions,
+    /// Each scope's prefix, and whether it has closed.
+    pub members: Vec<(Arc<str>, Arc<AtomicBool>)>,
 }
 
 /// Keeps a set's regions on the device until it is dropped.
@@ -17,17 +20,18 @@ pub(crate) struct LeasedScopes(Arc<ScopeSet>);
 
 impl ScopeSet {
     pub fn union<'a>(sets: impl IntoIterator<Item = &'a ScopeSet>) -> ScopeSet {
-        let (mut prefixes, mut regions) = (Vec::new(), Regions::new());
+        let (mut prefixes, mut regions, mut members) = (Vec::new(), Regions::new(), Vec::new());
         for set in sets {
             match &set.touch {
                 Touch::Under(own) => prefixes.extend(own.iter().cloned()),
                 _ => prefixes.push("".into()),
             }
             regions.extend(set.regions.iter().cloned());
+            members.extend(set.members.iter().cloned());
         }
         regions.sort_by_key(|region| region.id);
         regions.dedup_by_key(|region| region.id);
-        ScopeSet { touch: Touch::under(prefixes), regions }
+        ScopeSet { touch: Touch::under(prefixes), regions, members }
     }
 
     /// The device of the first evictable scope that has any buffers.

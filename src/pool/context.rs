@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::{PoolInner, Token};
@@ -24,13 +25,28 @@ pub struct Context {
 
 /// A context for one unit of work. Dropping it gives the context back without waiting for the device.
 ///
-/// A checkpoint has all of a lease's work or none of it.
+/// No checkpoint falls in the middle of one. Nothing is undone if its work fails halfway: see [`Lease::abort`].
 #[derive(Debug)]
 pub struct Lease(Context);
 
 impl Lease {
     pub(super) fn new(inner: Arc<PoolInner>, token: Token) -> Lease {
         Lease(Context::new(inner, token))
+    }
+
+    /// Ends it after its work has failed halfway. The scopes that it named, or else the whole runtime, are then torn:
+    /// nothing saves them until a restore, or [`Scope::mark_whole`](crate::Scope::mark_whole).
+    pub fn abort(self) {
+        self.0.inner.tear(self.0.token);
+    }
+
+    /// Runs `work` and ends the lease, by [`abort`](Self::abort) if that fails or panics.
+    pub fn step<T, E>(self, work: impl FnOnce(&Context) -> Result<T, E>) -> Result<T, E> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&self)));
+        if !matches!(outcome, Ok(Ok(_))) {
+            self.abort();
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 

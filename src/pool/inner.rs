@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use super::stripe::{STRIPES, Stripe, stripe_of};
+use super::stripe::{PoolEntry, STRIPES, Stripe, stripe_of};
 use super::table::PoolTable;
 use super::{AcquireOptions, Affinity, PoolOptions, Pools, Token};
 use crate::context::DeviceContext;
@@ -277,6 +277,18 @@ impl PoolInner {
         let entry = &mut stripe.entries[entry];
         entry.holds[hold].callers[1] = Caller::current().id;
         Ok((entry.context.clone(), entry.holds[hold].touch().clone()))
+    }
+
+    /// Marks what a lease could write as torn, unless it has been released.
+    pub fn tear(&self, token: Token) {
+        let stripe = self.stripes[token.stripe()].lock();
+        if let Some((entry, hold)) = stripe.find(token) {
+            let PoolEntry { holds, device, .. } = &stripe.entries[entry];
+            self.heap(*device)
+                .shared
+                .torn
+                .mark_leased(holds[hold].scopes.as_ref().map(|scopes| &**scopes.set()));
+        }
     }
 
     pub(super) fn is_held(&self, token: Token) -> bool {

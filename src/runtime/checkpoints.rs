@@ -126,6 +126,17 @@ impl Scope {
         self.engine()?.restore(self.prefix(), directory.as_ref(), options)
     }
 
+    /// Whether its checkpoints and exports are refused, because a step, restore or load stopped halfway in it, or in a
+    /// scope around or inside it.
+    pub fn is_torn(&self) -> Result<bool> {
+        Ok(self.engine()?.torn().check_whole(self.prefix()).is_err())
+    }
+
+    /// Vouches for its state and that of the scopes inside it, so that they are no longer [torn](Self::is_torn).
+    pub fn mark_whole(&self) -> Result<()> {
+        self.engine().map(|engine| engine.torn().clear_under(self.prefix()))
+    }
+
     /// Has `state` saved and restored with this scope. If a restore has already brought state of this name, it
     /// is delivered before this returns.
     pub fn register(&self, name: &str, state: Arc<dyn Checkpointable>) -> Result<()> {

@@ -19,6 +19,9 @@ pub struct Health {
     pub suspended: Option<SuspendLevel>,
     /// The selected devices.
     pub devices: Vec<DeviceHealth>,
+    /// One line for each series of periodic or asynchronous checkpoints whose latest has failed, up to 100. They leave
+    /// it [healthy](Self::is_healthy), since a restart would lose the only copy of the state.
+    pub checkpoint_problems: Vec<String>,
     /// The newest CUDA that the driver serves, from `cuDriverGetVersion`.
     pub driver: LibraryVersion,
     /// The CUDA runtime.
@@ -138,6 +141,7 @@ impl Core {
             backend: backend.backend(),
             suspended,
             devices: self.memory.devices.iter().map(device).collect(),
+            checkpoint_problems: self.engine.checkpoint_problems(),
             driver,
             cuda_runtime,
             cublas,

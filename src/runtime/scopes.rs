@@ -48,7 +48,7 @@ pub(super) struct OpenScope {
     /// Empty for the root. Otherwise it ends in `/`.
     pub prefix: Arc<str>,
     pub options: ScopeOptions,
-    pub closed: AtomicBool,
+    pub closed: Arc<AtomicBool>,
     /// What a lease that names it holds.
     pub set: Arc<ScopeSet>,
 }
@@ -102,16 +102,13 @@ impl Core {
         }
         let new_region = || Region::new(prefix.clone(), shared.requests.clone());
         shared.names.declare(&prefix, options.evictable.then_some(&new_region), options.drain_device)?;
+        let closed = Arc::<AtomicBool>::default();
         let set = ScopeSet {
+            members: vec![(prefix.clone(), closed.clone())],
             touch: Touch::under([prefix.clone()]),
             regions: shared.names.region_of(&prefix).into_iter().collect(),
         };
-        let open = Arc::new(OpenScope {
-            prefix: prefix.clone(),
-            options,
-            closed: AtomicBool::new(false),
-            set: Arc::new(set),
-        });
+        let open = Arc::new(OpenScope { prefix: prefix.clone(), options, closed, set: Arc::new(set) });
         scopes.insert(prefix, open.clone());
         Ok(open)
     }

@@ -102,7 +102,7 @@ final class Beans {
         ManagementFactory.getPlatformMBeanServer().unregisterMBean(name);
       }
     } catch (JMException e) {
-      Events.LOG.log(System.Logger.Level.DEBUG, "could not unregister " + name, e);
+      Events.LOG.log(System.Logger.Level.DEBUG, Errors.fitToLog("could not unregister " + name), e);
     }
   }
 
@@ -121,7 +121,7 @@ final class Beans {
     } catch (InstanceAlreadyExistsException e) {
       return false;
     } catch (JMException | SecurityException e) {
-      Events.LOG.log(System.Logger.Level.WARNING, "could not register " + keys + " with JMX", e);
+      Events.LOG.log(System.Logger.Level.WARNING, Errors.fitToLog("could not register " + keys + " with JMX"), e);
     }
     return true;
   }

@@ -228,7 +228,7 @@ public final class ContextPool implements AutoCloseable {
 
   @Override
   public String toString() {
-    return "pool \"" + name + "\"";
+    return "pool \"" + Errors.fitToLog(name) + "\"";
   }
 
   private @Nullable Lease quick(AcquireOptions options) {

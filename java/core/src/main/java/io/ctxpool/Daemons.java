@@ -59,6 +59,25 @@ final class Daemons {
     workers.execute(work);
   }
 
+  /**
+   * Runs what completes a future on a worker, since that runs the application's dependent stages.
+   * Whatever goes wrong fails the future, even if there is no thread to be had.
+   */
+  static void complete(CompletableFuture<?> future, Runnable completion) {
+    try {
+      execute(
+          () -> {
+            try {
+              completion.run();
+            } catch (RuntimeException | Error e) {
+              future.completeExceptionally(e);
+            }
+          });
+    } catch (RuntimeException | Error e) {
+      future.completeExceptionally(e);
+    }
+  }
+
   /** Runs a long native call on a worker, and parks until it returns, interrupted or not. */
   static void runAndWait(Runnable call) {
     Errors.join(CompletableFuture.runAsync(call, workers));

@@ -177,7 +177,7 @@ public final class DeviceBuffer implements AutoCloseable {
 
   @Override
   public String toString() {
-    return (name == null ? "" : "\"" + name + "\" ")
+    return (name == null ? "" : "\"" + Errors.fitToLog(name) + "\" ")
         + dtype
         + Arrays.toString(shape)
         + " on device "

@@ -44,6 +44,23 @@ final class Errors {
     return exception;
   }
 
+  /** Text that quotes the application's names, cut short and with its control characters escaped. */
+  static String fitToLog(String text) {
+    StringBuilder fit = new StringBuilder();
+    text.codePoints()
+        .limit(4000)
+        .forEach(
+            c -> {
+              int type = Character.getType(c);
+              if (type == Character.CONTROL || type == Character.FORMAT || type == Character.LINE_SEPARATOR || type == Character.PARAGRAPH_SEPARATOR) {
+                fit.append("\\u{").append(Integer.toHexString(c)).append('}');
+              } else {
+                fit.appendCodePoint(c);
+              }
+            });
+    return fit.toString();
+  }
+
   static long atLeast(long least, String what, long value) {
     if (value < least) {
       throw new IllegalArgumentException(what + " must be at least " + least + ", not " + value);

@@ -144,10 +144,13 @@ final class Events {
     if (future == null) {
       return;
     }
-    // Completing runs the application's dependent stages.
-    Daemons.execute(
-        error == null
-            ? () -> future.complete(null)
-            : () -> future.completeExceptionally(Errors.create(code, error, -1, 0)));
+    Daemons.complete(
+        future,
+        () -> {
+          if (error != null) {
+            throw Errors.create(code, error, -1, 0);
+          }
+          future.complete(null);
+        });
   }
 }

@@ -2,7 +2,7 @@ package io.ctxpool;
 
 import org.jspecify.annotations.Nullable;
 
-/** The shutdown hook that takes a runtime's final checkpoints, and the wait for them in a close. */
+/** The shutdown hook that takes a runtime's final checkpoints and waits for its asynchronous ones, and the wait for the former in a close. */
 final class FinalCheckpoints {
   private final long runtime;
   private volatile @Nullable Thread hook;
@@ -20,6 +20,20 @@ final class FinalCheckpoints {
       Runtime.getRuntime().addShutdownHook(thread);
       probe = Daemons.thread("ctxpool-probe", () -> {});
       hook = thread;
+    }
+  }
+
+  /** Keeps the JVM from exiting under a checkpoint that has just begun to be written. */
+  void afterAsync() {
+    boolean tooLate;
+    try {
+      addHook();
+      tooLate = isDue();
+    } catch (IllegalStateException exiting) {
+      tooLate = true;
+    }
+    if (tooLate) {
+      report(NativeCheckpoints.awaitWrites(runtime));
     }
   }
 
@@ -64,8 +78,13 @@ final class FinalCheckpoints {
   }
 
   private void takeAndReport() {
-    // Not through the logger, which has a shutdown hook of its own and may be gone.
-    for (String failure : NativeCheckpoints.terminate(Calls.caller(), runtime)) {
+    report(NativeCheckpoints.terminate(Calls.caller(), runtime));
+    report(NativeCheckpoints.awaitWrites(runtime));
+  }
+
+  /** Not through the logger, which has a shutdown hook of its own and may be gone. */
+  private static void report(String[] failures) {
+    for (String failure : failures) {
       Daemons.report(new CheckpointException(failure));
     }
   }

@@ -13,6 +13,7 @@ public final class Health {
   private final String suspended;
   private final List<LibraryVersion> libraries;
   private final List<DeviceHealth> devices;
+  private final List<String> checkpointProblems;
 
   Health(Backend backend, String[] fields) {
     Iterator<String> next = List.of(fields).iterator();
@@ -23,6 +24,7 @@ public final class Health {
         Stream.generate(() -> new LibraryVersion(Integer.parseInt(next.next()), next.next()))
             .limit(6)
             .toList();
+    this.checkpointProblems = next.next().lines().toList();
     List<DeviceHealth> found = new ArrayList<>();
     while (next.hasNext()) {
       found.add(new DeviceHealth(found.size(), DeviceState.valueOf(next.next()), next.next()));
@@ -38,6 +40,15 @@ public final class Health {
   /** What poisoned the first device that is. */
   public Optional<String> problem() {
     return devices.stream().flatMap(device -> device.problem().stream()).findFirst();
+  }
+
+  /**
+   * One line for each series of periodic or asynchronous checkpoints whose latest has failed, up to
+   * 100. They leave it {@linkplain #isHealthy healthy}, since a restart would lose the only copy of
+   * the state.
+   */
+  public List<String> checkpointProblems() {
+    return checkpointProblems;
   }
 
   /** ctxpool's version. */
@@ -97,7 +108,7 @@ public final class Health {
 
   @Override
   public String toString() {
-    return "ctxpool %s on %s, %s, driver=%s, runtime=%s, cublas=%s, cusolver=%s, cudnn=%s, nccl=%s"
+    return "ctxpool %s on %s, %s, driver=%s, runtime=%s, cublas=%s, cusolver=%s, cudnn=%s, nccl=%s%s"
         .formatted(
             version,
             backend,
@@ -107,7 +118,8 @@ public final class Health {
             cublas(),
             cusolver(),
             cudnn(),
-            nccl());
+            nccl(),
+ checkpointProblems.isEmpty() ? "" : ", " + checkpointProblems);
   }
 
   private static Optional<String> ifAny(String text) {

@@ -79,9 +79,9 @@ final class Leaks {
 
   private static void log(Level level, String message, @Nullable Throwable origin) {
     if (origin == null) {
-      Events.LOG.log(level, message + HINT);
+      Events.LOG.log(level, Errors.fitToLog(message) + HINT);
     } else {
-      Events.LOG.log(level, message, origin);
+      Events.LOG.log(level, Errors.fitToLog(message), origin);
     }
   }
 

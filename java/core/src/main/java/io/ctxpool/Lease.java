@@ -2,10 +2,10 @@ package io.ctxpool;
 
 import java.lang.invoke.VarHandle;
 import java.lang.ref.Reference;
+import java.util.Objects;
 
 /**
- * A context for one unit of work. It may be passed to another thread, and a checkpoint has all of
- * its work or none.
+ * A context for one unit of work. It may be passed to another thread, and no checkpoint falls in the middle of it. Nothing is undone if its work fails halfway: see {@link #step}.
  *
  * <p>One that is never closed comes back once it is unreachable, and is logged as a leak.
  */
@@ -18,6 +18,48 @@ public final class Lease extends Context implements AutoCloseable {
   Lease(ContextPool pool, long token, Owners.Owner owner) {
     super(pool, token);
     this.entry = pool.leases.track(this, token, owner);
+  }
+
+  /**
+   * Work that changes what a checkpoint holds.
+   *
+   * @param <E> the checked exception that it may throw
+   */
+  @FunctionalInterface
+  public interface Step<E extends Exception> {
+    /** Does the work. */
+    void run(Lease ctx) throws E;
+  }
+
+  /**
+   * Runs {@code work} and closes the lease, by {@link #abort} if that throws.
+   *
+   * <pre>{@code
+   * pool.acquire(model).step(ctx -> { ... });
+   * }</pre>
+   */
+  public <E extends Exception> void step(Step<E> work) throws E {
+    try (this) {
+      Objects.requireNonNull(work, "work");
+      boolean whole = false;
+      try {
+        work.run(this);
+        whole = true;
+      } finally {
+        if (!whole) {
+          abort();
+        }
+      }
+    }
+  }
+
+  /**
+   * Closes it after its work has failed halfway. The scopes that it named, or else the whole
+   * runtime, are then {@linkplain Scope#isTorn torn}. Once it is closed, this does nothing.
+   */
+  public void abort() {
+    NativePool.tear(pool.handle, token);
+    close();
   }
 
   /** Whether {@link #close} has been called. */

@@ -74,6 +74,12 @@ final class NativeCheckpoints {
 
   static native void register(long caller, long scope, String name, Callbacks state);
 
+  static native boolean isTorn(long scope);
+
+  static native void markWhole(long scope);
+
+  static native String[] awaitWrites(long runtime);
+
   static native boolean unregister(long scope, String name);
 
   static native long[] load(long caller, Operation operation, long scope, String path, int device);

@@ -59,6 +59,8 @@ final class NativePool {
 
   static native void cancel(long pool, long ticket);
 
+  static native void tear(long pool, long token);
+
   static native long release(long pool, long token);
 
   static native boolean reclaim(long pool, long token, boolean leaked);

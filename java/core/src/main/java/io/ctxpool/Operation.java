@@ -7,6 +7,7 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CompletionException;
 import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicReference;
 import java.util.function.Consumer;
 import java.util.function.Function;
 import java.util.function.Supplier;
@@ -29,6 +30,8 @@ final class Operation {
   private final long startNanos = System.nanoTime();
   private final BlockingQueue<Runnable> mailbox = new LinkedBlockingQueue<>();
   private volatile boolean interrupted;
+  private volatile boolean ended;
+  private volatile @Nullable Throwable failure;
   private volatile @Nullable Throwable callbackFailure;
 
   private Operation() {}
@@ -53,13 +56,17 @@ final class Operation {
         });
   }
 
+  @SuppressWarnings("NullAway") // Without a failure, the result is what the call returned.
   static <T> T get(Function<Operation, T> call) {
     Operation operation = new Operation();
-    CompletableFuture<T> outcome = new CompletableFuture<>();
-    Daemons.execute(() -> operation.work(call, outcome));
-    while (!outcome.isDone()) {
+    AtomicReference<T> result = new AtomicReference<>();
+    Daemons.execute(() -> operation.work(call, result));
+    while (!operation.ended) {
       try {
-        operation.mailbox.take().run();
+        Runnable letter = operation.mailbox.poll(Events.RECHECK_NANOS, TimeUnit.NANOSECONDS);
+        if (letter != null) {
+          letter.run();
+        }
       } catch (InterruptedException e) {
         operation.interrupted = true;
       }
@@ -67,20 +74,23 @@ final class Operation {
     if (operation.interrupted) {
       Thread.currentThread().interrupt();
     }
-    try {
-      return outcome.join();
-    } catch (CompletionException e) {
-      throw operation.explain(e);
+    if (operation.failure instanceof Error error) {
+      throw error;
+    } else if (operation.failure instanceof RuntimeException failure) {
+      throw operation.explain(failure);
     }
+    return result.get();
   }
 
-  private <T> void work(Function<Operation, T> call, CompletableFuture<T> outcome) {
-    CURRENT.set(this);
+  /** It allocates nothing before it has ended, since the failure may be an OutOfMemoryError. */
+  private <T> void work(Function<Operation, T> call, AtomicReference<T> result) {
     try {
-      outcome.complete(call.apply(this));
+      CURRENT.set(this);
+      result.set(call.apply(this));
     } catch (RuntimeException | Error e) {
-      outcome.completeExceptionally(new CompletionException(e));
+      failure = e;
     } finally {
+      ended = true;
       CURRENT.remove();
       mailbox.add(() -> {});
       Reference.reachabilityFence(call);
@@ -88,13 +98,7 @@ final class Operation {
   }
 
   /** The worker's failure, as the caller's own. */
-  private RuntimeException explain(CompletionException wrapper) {
-    if (wrapper.getCause() instanceof Error error) {
-      throw error;
-    }
-    if (!(wrapper.getCause() instanceof RuntimeException failure)) {
-      return wrapper;
-    }
+  private RuntimeException explain(RuntimeException failure) {
     if (failure instanceof CancellationException && interrupted) {
       return Errors.interrupted("the cut; nothing has changed");
     }

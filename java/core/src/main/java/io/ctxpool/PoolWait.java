@@ -88,7 +88,7 @@ final class PoolWait {
   CompletableFuture<Lease> future() {
     CompletableFuture<Lease> future = new CompletableFuture<>();
     CompletableFuture<Long> queued = new CompletableFuture<>();
-    start(() -> queued.thenAcceptAsync(place -> collect(place, future), Daemons::execute));
+    start(() -> queued.thenAccept(place -> Daemons.complete(future, () -> collect(place, future))));
     try {
       long token = begin(NativePool.ASYNC);
       if (token != 0) {
@@ -112,13 +112,9 @@ final class PoolWait {
   }
 
   private void collect(long place, CompletableFuture<Lease> future) {
-    try {
-      Lease lease = new Lease(pool, NativePool.giveUp(pool.handle, place), owner);
-      if (!future.complete(lease)) {
-        lease.close();
-      }
-    } catch (RuntimeException e) {
-      future.completeExceptionally(e);
+    Lease lease = new Lease(pool, NativePool.giveUp(pool.handle, place), owner);
+    if (!future.complete(lease)) {
+      lease.close();
     }
   }
 

@@ -224,8 +224,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /**
    * As {@link #checkpoint(Path)}, but returns once the snapshot is taken, after waiting for this
-   * scope's previous checkpoint. The future completes when the data is durable; cancelling it stops
-   * nothing.
+   * scope's previous checkpoint. The future completes when the data is durable; cancelling it stops nothing. A JVM that exits waits for it, for the {@code cutTimeout} setting at most.
    */
   public CompletableFuture<CheckpointResult> checkpointAsync(Path directory) {
     return checkpointAsync(directory, CheckpointOptions.DEFAULTS);
@@ -242,15 +241,15 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
             op ->
                 NativeCheckpoints.checkpointAsync(
                     op.caller, op, scopeHandle, path, options.numbers, progress));
-    // A copy, since a future that is cancelled early would never give the handle up.
-    CompletableFuture<CheckpointResult> durable =
-        CompletableFuture.supplyAsync(
-                () -> new CheckpointResult(NativeCheckpoints.awaitCheckpoint(pending)),
-                Daemons::execute)
-            .copy();
+    CompletableFuture<CheckpointResult> durable = new CompletableFuture<>();
+    Daemons.complete(
+        durable,
+        () -> durable.complete(new CheckpointResult(NativeCheckpoints.awaitCheckpoint(pending))));
     runtime().writing.removeIf(CompletableFuture::isDone);
     runtime().writing.add(durable);
-    return durable;
+    runtime().finals.afterAsync();
+    // A copy, so that cancelling it does not keep a close from waiting.
+    return durable.copy();
   }
 
   /**
@@ -350,6 +349,20 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   }
 
   /**
+   * Whether its checkpoints and exports are refused, because a {@linkplain Lease#step step},
+   * restore or load stopped halfway in it, or in a scope around or inside it. Restoring that scope
+   * ends this, and so does {@link #markWhole}.
+   */
+  public boolean isTorn() {
+    return ask(NativeCheckpoints::isTorn);
+  }
+
+  /** Vouches for its state and that of the scopes inside it, so that they can be saved again. */
+  public void markWhole() {
+    runtime().calls.run(caller -> NativeCheckpoints.markWhole(scopeHandle));
+  }
+
+  /**
    * Has {@code state} saved and restored with this scope. If a restore has already brought state of
    * this name, it is delivered before this returns.
    *
@@ -432,7 +445,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   @Override
   public String toString() {
-    return "scope \"" + name() + "\"";
+    return "scope \"" + Errors.fitToLog(name()) + "\"";
   }
 
   /** The device for a lease that names it, or -1. */

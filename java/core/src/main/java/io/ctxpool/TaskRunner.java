@@ -95,13 +95,21 @@ final class TaskRunner {
     if (job == null) {
       return false;
     }
-    if (token != 0) {
-      run(job, new Context(pool, token), fields);
-    } else if (refusal != null) {
-      finish(job, new Ending(-1, 0, 0, new Blame(id, refusal)));
-      job.future.completeExceptionally(refusal);
-    } else {
-      skip(job);
+    try {
+      if (token != 0) {
+        run(job, new Context(pool, token), fields);
+      } else if (refusal != null) {
+        finish(job, new Ending(-1, 0, 0, new Blame(id, refusal)));
+        job.future.completeExceptionally(refusal);
+      } else {
+        skip(job);
+      }
+    } catch (Error e) {
+      // Such as an OutOfMemoryError after its body. It and its dependents must still end.
+      job.future.completeExceptionally(e);
+      if (jobs.containsKey(id)) {
+        finish(job, new Ending(-1, 0, 0, new Blame(id, e)));
+      }
     }
     return true;
   }

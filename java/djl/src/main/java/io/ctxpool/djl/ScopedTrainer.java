@@ -496,8 +496,9 @@ public final class ScopedTrainer extends Trainer {
           state.advanceTo(
               isBatch ? state.progress().afterBatch() : state.progress().afterOwnBatch());
         }
-        if (trainedInBlock) {
-          state.setTorn(!whole);
+        if (trainedInBlock && !whole) {
+          state.dropGradients();
+          ctx.abort();
         }
       }
     }

@@ -39,7 +39,6 @@ final class TrainingState implements Checkpointable {
   private volatile Progress progress = Progress.START;
   private volatile long seed;
   private volatile @Nullable TrainingRecord restored;
-  private volatile boolean torn;
   private boolean staleGradients;
 
   TrainingState(Scope scope, OptimizerFields optimizer, long seed) {
@@ -146,21 +145,13 @@ final class TrainingState implements Checkpointable {
     }
   }
 
-  /**
-   * After a step that failed halfway the scope holds no moment of the run, and is not saved. A step
-   * that succeeds shows that the application has chosen to go on from there.
-   */
-  void setTorn(boolean failed) {
-    torn = failed;
-    staleGradients = failed;
+  /** Before the next step, since those of one that failed halfway would be added to. */
+  void dropGradients() {
+    staleGradients = true;
   }
 
   @Override
   public byte[] save() {
-    if (torn) {
-      throw new IllegalStateException(
-          "a training step failed halfway; restore the scope, or take another step");
-    }
     TrainingRecord record = restored;
     if (record == null) {
       Map<String, Integer> updates = new HashMap<>();
@@ -177,7 +168,6 @@ final class TrainingState implements Checkpointable {
     restored = record;
     progress = record.progress();
     seed = record.seed();
-    torn = false;
     checkFits(record);
   }
 

@@ -462,6 +462,8 @@ class ScopedTrainerTest extends DjlFixture {
         assertEquals(expected, run.finish(2));
       } else {
         run.finish(3);
+        assertFails(CheckpointException.class, "halfway", () -> run.scope.checkpoint(dir));
+        run.scope.markWhole();
         run.scope.checkpoint(dir);
       }
     }

@@ -104,14 +104,18 @@ public final class Training {
     void learn(ContextPool pool, Digits digits) {
       Digits batch = digits.slice((id * STEPS + step) * BATCH, BATCH);
       float[] features = batch.features();
-      try (Lease ctx = pool.acquire(0);
-          DeviceBuffer x = ctx.device().allocate(F32, BATCH, FEATURES);
-          DeviceBuffer y = ctx.device().allocate(F32, BATCH, CLASSES)) {
-        ctx.upload(x, features);
-        ctx.upload(y, batch.targets());
-        ctx.blas().gemm(x, x, xx, ADD_TRANSPOSED);
-        ctx.blas().gemm(x, y, xy, ADD_TRANSPOSED);
-        step++; // Inside the lease, so that a checkpoint's step always matches its sums.
+      try (DeviceBuffer x = xx.device().allocate(F32, BATCH, FEATURES);
+          DeviceBuffer y = xx.device().allocate(F32, BATCH, CLASSES)) {
+        // No checkpoint falls inside a step, and none follows one that has thrown.
+        pool.acquire(0)
+            .step(
+                ctx -> {
+                  ctx.upload(x, features);
+                  ctx.upload(y, batch.targets());
+                  ctx.blas().gemm(x, x, xx, ADD_TRANSPOSED);
+                  ctx.blas().gemm(x, y, xy, ADD_TRANSPOSED);
+                  step++;
+                });
       }
     }
 
