@@ -1,5 +1,6 @@
 //! The one trait between ctxpool and a device, and the choice of its implementation.
 
+pub(crate) mod cgroup;
 mod cuda;
 mod fingerprint;
 mod host;

@@ -1,12 +1,19 @@
 //! Host pages, got the fastest way to pin: huge pages, first touched by several threads.
 
-use crate::backend::Span;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use crate::backend::{Span, cgroup};
 use crate::error::{Bytes, Result, ensure, err};
 
 const PAGE: u64 = 4096;
 const HUGE_PAGE: u64 = 2 << 20;
 /// What one thread is given to touch, at the least.
 const SHARE: u64 = 32 << 20;
+/// What is left for the kernel's own use, and for what the process allocates between two looks at the room.
+const HEADROOM: u64 = 16 << 20;
 
 /// Zeroed, page-aligned host memory.
 pub(crate) struct Mapping {
@@ -16,16 +23,11 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     pub fn new(bytes: u64) -> Result<Mapping> {
-        // Touching more than there is would have the kernel kill the process.
-        if let Some(available) = (bytes >= SHARE).then(available_memory).flatten() {
-            ensure!(
-                bytes <= available,
-                OutOfMemory,
-                "cannot pin {} of host memory: only {} is available",
-                Bytes(bytes),
-                Bytes(available)
-            );
-        }
+        // Until its pages are touched a mapping counts for nothing, so two large ones could both find room.
+        static LARGE: Mutex<()> = Mutex::new(());
+        let _alone = (bytes >= SHARE).then(|| LARGE.lock());
+        static GUARD: Guard = Guard(AtomicU64::new(0));
+        GUARD.admit(Mapping::length_for(bytes), available_memory)?;
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
         let bytes = Mapping::length_for(bytes);
         let length = bytes.saturating_add(alignment - PAGE);
@@ -65,10 +67,10 @@ impl Mapping {
 
     fn touch(&self) {
         let span = self.usable;
-        let next = std::sync::atomic::AtomicU64::new(span.address);
+        let next = AtomicU64::new(span.address);
         let work = || {
             loop {
-                let from = next.fetch_add(SHARE, std::sync::atomic::Ordering::Relaxed);
+                let from = next.fetch_add(SHARE, Relaxed);
                 if from >= span.end() {
                     break;
                 }
@@ -95,17 +97,54 @@ impl Drop for Mapping {
     }
 }
 
-/// What the machine, and the process's control group, could still give.
+/// Refuses to touch more than there is, for which the kernel would kill the process. It holds the bytes that may
+/// be mapped before the next look, since looking costs more than a small mapping does.
+struct Guard(AtomicU64);
+
+impl Guard {
+    fn admit(&self, bytes: u64, available: impl FnOnce() -> Option<u64>) -> Result<()> {
+        if self.0.fetch_update(Relaxed, Relaxed, |allowance| allowance.checked_sub(bytes)).is_ok() {
+            return Ok(());
+        }
+        let room = available().unwrap_or(u64::MAX).saturating_sub(HEADROOM);
+        self.0.store(room.saturating_sub(bytes).min(HEADROOM), Relaxed);
+        ensure!(
+            bytes <= room,
+            OutOfMemory,
+            "cannot pin {} of host memory: only {} is available, on this machine and within the process's cgroup",
+            Bytes(bytes),
+            Bytes(room)
+        );
+        Ok(())
+    }
+}
+
+/// What the machine, and the process's control groups, could still give.
 pub(crate) fn available_memory() -> Option<u64> {
-    let field = |file: &str, key: &str| {
-        let text = std::fs::read_to_string(file).ok()?;
-        text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse::<u64>().ok()
-    };
-    let machine = field("/proc/meminfo", "MemAvailable:")?.saturating_mul(1024);
-    let group = field("/sys/fs/cgroup/memory.max", "").map(|limit| {
-        let unevictable =
-            ["anon ", "shmem "].map(|key| field("/sys/fs/cgroup/memory.stat", key).unwrap_or(0));
-        limit.saturating_sub(unevictable.iter().sum())
+    let machine = std::fs::read_to_string("/proc/meminfo").ok().and_then(|text| {
+        let kibibytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+        kibibytes.split_whitespace().next()?.parse::<u64>().ok()?.checked_mul(1024)
     });
-    Some(machine.min(group.unwrap_or(u64::MAX)))
+    cgroup::limits().iter().map(cgroup::Limit::room).chain(machine).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_mappings_are_refused_too_once_they_add_up_and_few_of_them_look() {
+        let (guard, mut left, mut looks) = (Guard(AtomicU64::new(0)), 128 << 20, 0);
+        let refusal = loop {
+            let look = || {
+                looks += 1;
+                Some(left)
+            };
+            match guard.admit(1 << 20, look) {
+                Ok(()) => left -= 1 << 20,
+                Err(refusal) => break refusal,
+            }
+        };
+        assert_eq!((left, looks, refusal.kind()), (HEADROOM, 8, crate::ErrorKind::OutOfMemory));
+    }
 }

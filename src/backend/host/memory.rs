@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
 
 use parking_lot::RwLock;
 
-use crate::backend::{GRANULE, Span};
+use crate::backend::{GRANULE, Span, cgroup};
 use crate::error::{Bytes, Detail, Error, ErrorKind, Result, ensure, err};
 
 /// The memory that all of a runtime's host devices draw on.
@@ -144,42 +143,5 @@ fn machine_memory() -> u64 {
     // SAFETY: sysconf only reads.
     let ram =
         unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 * libc::sysconf(libc::_SC_PAGESIZE) as u64 };
-    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    cgroup_limit(Path::new("/sys/fs/cgroup"), &groups).map_or(ram, |limit| limit.min(ram)) / GRANULE * GRANULE
-}
-
-fn cgroup_limit(mount: &Path, groups: &str) -> Option<u64> {
-    let limit_of = |line: &str| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-        let (root, file) = match controllers {
-            "" => (mount.to_owned(), "memory.max"),
-            _ if controllers.split(',').any(|name| name == "memory") => {
-                (mount.join("memory"), "memory.limit_in_bytes")
-            }
-            _ => return None,
-        };
-        let read =
-            |group: &Path| std::fs::read_to_string(root.join(group).join(file)).ok()?.trim().parse().ok();
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
-    };
-    groups.lines().filter_map(limit_of).min()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_tightest_cgroup_above_the_process_limits_its_memory() {
-        let mount = tempfile::tempdir().unwrap();
-        let mount = mount.path();
-        std::fs::create_dir_all(mount.join("pod/job")).unwrap();
-        std::fs::create_dir_all(mount.join("memory")).unwrap();
-        std::fs::write(mount.join("pod/job/memory.max"), "max\n").unwrap();
-        std::fs::write(mount.join("pod/memory.max"), "4096\n").unwrap();
-        std::fs::write(mount.join("memory/memory.limit_in_bytes"), "8192\n").unwrap();
-        assert_eq!(cgroup_limit(mount, "0::/pod/job\n"), Some(4096));
-        assert_eq!(cgroup_limit(mount, "3:cpu:/pod\n2:memory:/hidden\n"), Some(8192));
-        assert_eq!(cgroup_limit(mount, "0::/other\n"), None);
-    }
+    cgroup::limits().iter().map(|limit| limit.bytes).fold(ram, u64::min) / GRANULE * GRANULE
 }
