@@ -41,6 +41,7 @@ lint_rust_and_python() {
   step ruff-format ruff format --check
   step ruff ruff check
   step mypy python_tool mypy --config-file scripts/python/mypy.ini
+  step ptx python3 src/backend/cuda/make_ptx.py --check
   step clippy rust_tool clippy --locked --all-features --all-targets -- --deny warnings
 }
 
@@ -61,6 +62,7 @@ public_api() {
 
 check_api_and_docs() {
   step api public_api check
+  step jni-signatures python3 scripts/check_jni.py "$(jdk_tool javap)"
   step chart python3 scripts/chart.py --check
   step doc-examples python3 scripts/doc_examples.py "$(jdk_tool javac)"
 }

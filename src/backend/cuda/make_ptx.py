@@ -1,9 +1,12 @@
 """Renews builtin.ptx from builtin.cu. Needs pip, and neither a GPU nor a CUDA toolkit.
 
-It compiles with the first CUDA 12 release, whose PTX every later driver accepts.
+It compiles with the first CUDA 12 release, whose PTX every later driver accepts. The file's
+first line is a digest of the source and of the PTX. With --check, which needs no compiler, this
+fails if either has changed since.
 """
 
 import ctypes
+import hashlib
 import subprocess
 import sys
 import tempfile
@@ -32,19 +35,34 @@ def compile_to_ptx(libraries: Path, source: bytes) -> bytes:
     return text("PTX")
 
 
-def main() -> None:
+def stamp(ptx: bytes) -> bytes:
+    digest = hashlib.sha256((HERE / "builtin.cu").read_bytes() + ptx).hexdigest()
+    return f"// make_ptx.py: {digest}".encode()
+
+
+def check() -> None:
+    first_line, _, ptx = (HERE / "builtin.ptx").read_bytes().partition(b"\n")
+    if first_line != stamp(ptx):
+        sys.exit(f"builtin.ptx was not made from this builtin.cu. Run python3 {__file__}")
+
+
+def renew() -> None:
     with tempfile.TemporaryDirectory() as folder:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
         subprocess.run([*pip, "--target", folder, *WHEELS], check=True)
         nvidia = Path(folder, "nvidia")
         source = (HERE / "builtin.cu").read_bytes()
         ptx = HERE / "builtin.ptx"
-        ptx.write_bytes(compile_to_ptx(nvidia / "cuda_nvrtc/lib", source))
+        compiled = compile_to_ptx(nvidia / "cuda_nvrtc/lib", source)
+        ptx.write_bytes(stamp(compiled) + b"\n" + compiled)
         ptxas = nvidia / "cuda_nvcc/bin/ptxas"
         for arch in ("sm_60", "sm_90"):
-            check = [str(ptxas), "-v", "-arch", arch, "-o", f"{folder}/cubin", str(ptx)]
-            subprocess.run(check, check=True)
+            assemble = [str(ptxas), "-v", "-arch", arch, "-o", f"{folder}/cubin", str(ptx)]
+            subprocess.run(assemble, check=True)
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["--check"]:
+        check()
+    else:
+        renew()
