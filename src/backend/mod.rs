@@ -10,6 +10,8 @@ mod poison;
 mod tests;
 mod types;
 
+#[cfg(feature = "cli")]
+pub(crate) use cuda::{find_cuda_home, nvrtc_version};
 pub(crate) use fingerprint::HostFingerprint;
 pub(crate) use maths::*;
 pub(crate) use poison::Poison;
@@ -47,6 +49,8 @@ pub(crate) fn open(selection: &Selection) -> Result<Arc<dyn Driver>> {
 /// - Any thread may make any call, and finds its own CUDA context as it was afterwards.
 /// - Addresses are unified: one number names device memory or pinned host memory. The `memory` module
 ///   vouches that every range it passes is mapped, and stays so until the work on it has finished.
+/// - Only the copies take pinned memory. Every other range is device memory, since not every card's kernels can
+///   use a host address.
 /// - Calls that take a stream enqueue and return. Slices and descriptions are consumed before they return.
 /// - A sticky error is recorded in [`Driver::poison`] before it is returned. From then on fallible calls on
 ///   that card fail with it, and the others do no harm.
@@ -59,7 +63,7 @@ pub(crate) trait Driver: Compute + Send + Sync + 'static {
     /// The versions of the NVIDIA software that this process can load. Opens no device. The first call
     /// loads the libraries, which can take a second; later ones only read what it found.
     fn versions(&self) -> &'static Versions {
-        cuda::versions()
+        cuda::versions(&[])
     }
     /// Which devices have failed for good.
     fn poison(&self) -> &Poison;

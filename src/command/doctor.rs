@@ -2,6 +2,8 @@
 //!
 //! It talks to the back end directly. That opens no device, so it takes no memory from a job that is running.
 
+use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -19,6 +21,13 @@ const NO_FULL_SUSPEND: &str = "Use driver 570 or later, and give a container the
     which brings nvidia-smi. The memory level works without them";
 const NO_PEER_ACCESS: &str = "Copies between them go through host memory. `nvidia-smi topo -m` shows how they \
     are linked; choose GPUs that share NVLink or a PCIe switch";
+const FRAMEWORKS_ONLY: &str =
+    "ctxpool does not use it. If a framework does, add its folder to LD_LIBRARY_PATH";
+const INSTALLED: &str = "This machine has it: run this line before starting a program that uses ctxpool";
+/// CUDA 12's libraries serve every driver and card that ctxpool does.
+const NOT_INSTALLED: &str = "Run `pip install nvidia-cublas-cu12 nvidia-cusolver-cu12 nvidia-cuda-nvrtc-cu12` or \
+    `conda install -c conda-forge cuda-version=12 libcublas libcusolver cuda-nvrtc`, or activate the environment \
+    that has them, and then `ctxpool doctor` again";
 
 /// Something that is missing.
 #[derive(Serialize)]
@@ -27,6 +36,14 @@ struct Finding {
     required: bool,
     problem: String,
     advice: String,
+    /// A line for the shell that mends it.
+    command: Option<String>,
+}
+
+impl Finding {
+    fn note(problem: String, advice: &str) -> Finding {
+        Finding { required: false, problem, advice: advice.into(), command: None }
+    }
 }
 
 pub(super) fn run() -> Outcome {
@@ -39,18 +56,29 @@ pub(super) fn run() -> Outcome {
     let on_gpu = driver.backend() == Backend::Cuda;
 
     let versions = LibraryVersion::all(driver.versions());
-    let libraries = || LIBRARIES.into_iter().zip(&versions);
+    let gpus = if on_gpu { driver.devices() } else { &[] };
+    let nvrtc = backend::nvrtc_version(gpus);
+    let nvrtc = LibraryVersion { number: *nvrtc.as_ref().unwrap_or(&0), reason: nvrtc.err() };
+    let libraries = || LIBRARIES.into_iter().zip(&versions).chain([("nvrtc", &nvrtc)]);
     let indices = 0..driver.devices().len();
     let reach = |from| indices.clone().map(|to| driver.can_access_peer(from, to)).collect();
     let peers = indices.clone().map(reach).collect::<crate::Result<Vec<Vec<bool>>>>()?;
     let obstacle = driver.check_release_process().err().map(|error| error.to_string());
     if on_gpu {
+        let missing = |name, problem| missing(name, problem, || backend::find_cuda_home(gpus, name));
         findings.extend(libraries().filter_map(|(name, version)| missing(name, version.reason.clone()?)));
+        if nvrtc.reason.is_none()
+            && let Err(error) = check_compiler(&*driver)
+        {
+            findings.extend(missing(
+                "nvrtc",
+                format!("NVRTC does not work: {}", error.to_string().replace('\n', " ")),
+            ));
+        }
     }
-    let optional = |problem, advice: &str| Finding { required: false, problem, advice: advice.into() };
-    findings.extend(obstacle.clone().map(|problem| optional(problem, NO_FULL_SUSPEND)));
+    findings.extend(obstacle.clone().map(|problem| Finding::note(problem, NO_FULL_SUSPEND)));
     if peers.iter().flatten().any(|reaches| !reaches) {
-        findings.push(optional("some devices cannot reach each other's memory".into(), NO_PEER_ACCESS));
+        findings.push(Finding::note("some devices cannot reach each other's memory".into(), NO_PEER_ACCESS));
     }
 
     let (version, backend) = (env!("CARGO_PKG_VERSION"), if on_gpu { "cuda" } else { "host" });
@@ -64,13 +92,18 @@ pub(super) fn run() -> Outcome {
     text.table(
         &["LIBRARY", "VERSION", "NOTE"],
         libraries().map(|(name, it)| {
-            cells![name, text::release(name, it.number), it.reason.as_deref().unwrap_or("")]
+            // NVRTC numbers its releases as the runtime does.
+            let release = text::release(if name == "nvrtc" { "runtime" } else { name }, it.number);
+            cells![name, release, it.reason.as_deref().unwrap_or("")]
         }),
     );
-    for Finding { required, problem, advice } in &findings {
+    for Finding { required, problem, advice, command } in &findings {
         text.line("");
         text.line(&format!("{}: {problem}", if *required { "Problem" } else { "Note" }));
         text.line(&format!("  {advice}."));
+        if let Some(command) = command {
+            text.line(&format!("    {command}"));
+        }
     }
 
     let healthy = !findings.iter().any(|finding| finding.required);
@@ -100,7 +133,7 @@ fn open(selection: Selection, findings: &mut Vec<Finding>) -> Outcome<Arc<dyn Dr
         let message = error.to_string();
         let cause = message.split_once(" was asked for, but ").map_or(&*message, |(_, cause)| cause);
         let problem = cause.split_once(". Choose ").map_or(cause, |(cause, _)| cause).into();
-        findings.push(Finding { required: true, problem, advice: NO_GPU.into() });
+        findings.push(Finding { required: true, problem, advice: NO_GPU.into(), command: None });
         Ok(backend::open(&Selection { backend: Backend::Host, ..Selection::default() })?)
     })
 }
@@ -136,21 +169,32 @@ fn describe_devices(driver: &dyn Driver, peers: &[Vec<bool>], page: &mut Page) -
     devices().map(describe).collect()
 }
 
-/// What to do about a library that did not load, on a machine with a GPU.
-fn missing(library: &str, problem: String) -> Option<Finding> {
-    let (required, purpose, package) = match library {
-        "cublas" => (true, "Matrix products and BLAS need it", "the CUDA toolkit's libcublas"),
-        "cusolver" => (false, "Only the solvers need it", "the CUDA toolkit's libcusolver"),
-        "runtime" => {
-            (false, "ctxpool does not use it, but a framework may", "the CUDA toolkit's cuda-cudart")
+/// Compiles a kernel for each kind of GPU, which also needs NVRTC's builtins.
+fn check_compiler(driver: &dyn Driver) -> crate::Result<()> {
+    let mut tried = HashSet::new();
+    for (index, device) in driver.devices().iter().enumerate() {
+        if tried.insert(device.compute_capability) {
+            driver.compile(index, "probe", r#"extern "C" __global__ void probe() {}"#)?;
         }
-        "cudnn" => (false, "ctxpool does not use it, but a framework may", "cuDNN"),
-        "nccl" => (false, "ctxpool does not use it, but a framework may", "NCCL"),
+    }
+    Ok(())
+}
+
+/// What to do about a library that does not work, on a machine with a GPU. `find_home` looks for a copy of it.
+fn missing(library: &str, problem: String, find_home: impl FnOnce() -> Option<PathBuf>) -> Option<Finding> {
+    let (required, purpose) = match library {
+        "cublas" => (true, "Matrix products and BLAS need it"),
+        "cusolver" => (false, "Only the solvers need it"),
+        "nvrtc" => (false, "Only kernels in CUDA C++ need it"),
+        "runtime" | "cudnn" | "nccl" => return Some(Finding::note(problem, FRAMEWORKS_ONLY)),
         _ => return None,
     };
-    let advice =
-        format!("{purpose}. Install {package}, and add its folder to LD_LIBRARY_PATH or set CUDA_HOME");
-    Some(Finding { required, problem, advice })
+    // The home that is already set has been tried.
+    let home = find_home().filter(|home| std::env::var_os("CUDA_HOME").is_none_or(|set| set != *home));
+    let command =
+        home.map(|home| format!("export CUDA_HOME='{}'", home.to_string_lossy().replace('\'', r"'\''")));
+    let advice = format!("{purpose}. {}", if command.is_some() { INSTALLED } else { NOT_INSTALLED });
+    Some(Finding { required, problem, advice, command })
 }
 
 #[cfg(test)]
@@ -159,7 +203,14 @@ mod tests {
 
     #[test]
     fn every_library_but_the_driver_has_advice_and_only_cublas_is_required() {
-        let findings = LIBRARIES.map(|library| missing(library, "absent".into()).map(|it| it.required));
+        let findings =
+            LIBRARIES.map(|library| missing(library, "absent".into(), || None).map(|it| it.required));
         assert_eq!(findings, [None, Some(false), Some(true), Some(false), Some(false), Some(false)]);
+    }
+
+    #[test]
+    fn a_library_that_is_nowhere_comes_with_the_way_to_install_it() {
+        let finding = missing("nvrtc", "absent".into(), || None).unwrap();
+        assert!(finding.command.is_none() && finding.advice.contains("nvidia-cuda-nvrtc-cu12"));
     }
 }

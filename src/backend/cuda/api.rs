@@ -73,6 +73,7 @@ functions! {
         fn cuMemHostAlloc(address: *mut *mut c_void, bytes: usize, flags: c_uint);
         fn cuMemFreeHost(address: *mut c_void);
         fn cuMemHostRegister_v2(address: *mut c_void, bytes: usize, flags: c_uint);
+        fn cuMemHostGetDevicePointer_v2(alias: *mut u64, address: *mut c_void, flags: c_uint);
         fn cuMemHostUnregister(address: *mut c_void);
         fn cuPointerGetAttribute(value: *mut c_void, attribute: sys::CUpointer_attribute, address: u64);
         fn cuMemcpyAsync(to: u64, from: u64, bytes: usize, stream: CUstream);
@@ -144,12 +145,24 @@ pub(super) fn get() -> Result<&'static Api, &'static Unloadable> {
 }
 
 impl Api {
+    /// The newest CUDA that it serves, such as "12.4".
+    pub fn release(&self) -> String {
+        format!("{}.{}", self.version / 1000, self.version % 1000 / 10)
+    }
+
+    /// Whether anyone in the process has the card's primary context open.
+    pub fn is_active(&self, card: CUdevice) -> Result<bool, Error> {
+        let mut active = 0;
+        // SAFETY: this only writes the state.
+        self.check(unsafe { self.cuDevicePrimaryCtxGetState(card, &mut 0, &mut active) })?;
+        Ok(active != 0)
+    }
+
     /// A failed call in the driver's own words.
     pub fn describe(&self, status: Status) -> String {
         let Status { code, call } = status;
         if code == Status::MISSING {
-            let (major, minor) = (self.version / 1000, self.version % 1000 / 10);
-            return format!("the NVIDIA driver, made for CUDA {major}.{minor}, has no {call}; update it");
+            return format!("the NVIDIA driver, made for CUDA {}, has no {call}; update it", self.release());
         }
         let (mut name, mut text) = (std::ptr::null(), std::ptr::null());
         // SAFETY: on success each call gives a static C string.

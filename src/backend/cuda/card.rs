@@ -18,6 +18,9 @@ use crate::error::{Result, ensure, err};
 pub(super) struct Card {
     api: &'static Api,
     pub handle: CUdevice,
+    capability: (u32, u32),
+    /// If not, its kernels reach pinned memory through [`Aliases`](super::aliases::Aliases).
+    pub takes_host_pointers: bool,
     shares: Vec<u32>,
     /// Null while the card is closed. Every call reads it, so it is outside the locks.
     context: AtomicPtr<sys::CUctx_st>,
@@ -77,15 +80,16 @@ impl Card {
                 api.attribute(handle, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).unwrap_or(0),
             ) * 250.0,
         };
-        // A driver that wants a context for this gets one when the card opens, and reports then.
-        if !shares.is_empty()
-            && let Err(error) = partition::split(api, handle, shares)
-            && error.kind() != crate::ErrorKind::Driver
-        {
-            return Err(error.during(format_args!("cannot partition GPU {ordinal}")));
+        if !shares.is_empty() {
+            partition::check(api, handle, &info, shares)
+                .map_err(|error| error.during(format_args!("cannot partition GPU {ordinal}")))?;
         }
+        let takes_host_pointers = api
+            .attribute(handle, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)
+            .is_ok_and(|can| can != 0);
         let (context, users, opened) = Default::default();
-        Ok((Self { api, handle, shares: shares.to_vec(), context, users, opened }, info))
+        let (capability, shares) = (info.compute_capability, shares.to_vec());
+        Ok((Self { api, handle, capability, takes_host_pointers, shares, context, users, opened }, info))
     }
 
     #[inline]
@@ -109,6 +113,13 @@ impl Card {
     pub fn open(&self, poison: &Poison, device: usize) -> Result<()> {
         let (mut users, _in_flight) = (self.users.lock(), exit::enter()?);
         if *users == 0 {
+            let (major, minor) = self.capability;
+            // The target of builtin.ptx.
+            ensure!(
+                major >= 6,
+                Unsupported,
+                "device {device} has compute capability {major}.{minor}, and ctxpool needs 6.0 or later"
+            );
             ensure!(
                 self.api.attribute(self.handle, CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)?
                     == 1,
@@ -120,7 +131,7 @@ impl Card {
             let cu = Bound::new(self.api, poison, device, retained.context)?;
             let mut opened = Opened { builtin: Builtin::new(&cu)?, greens: Vec::new() };
             if !self.shares.is_empty() {
-                partition::create(&cu, self.handle, &self.shares, &mut opened.greens)
+                partition::create(&cu, self.handle, major, &self.shares, &mut opened.greens)
                     .inspect_err(|_| opened.destroy(&cu))?;
             }
             exit::watch();
@@ -148,10 +159,7 @@ impl Card {
 
     /// The primary context, if anyone in the process has it open.
     fn retain_if_active(&self) -> Result<Option<Retained<'_>>> {
-        let mut active = 0;
-        // SAFETY: this only writes the state.
-        self.api.check(unsafe { self.api.cuDevicePrimaryCtxGetState(self.handle, &mut 0, &mut active) })?;
-        (active != 0).then(|| self.retain()).transpose()
+        self.api.is_active(self.handle)?.then(|| self.retain()).transpose()
     }
 
     /// CUDA has no call for this. A context has a device pointer for a peer's memory only if it may reach it.

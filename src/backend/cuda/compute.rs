@@ -13,7 +13,7 @@ use super::api::{self, CUstream, sys};
 use super::bound::Bound;
 use super::cublas::Cublas;
 use super::cusolver::Cusolver;
-use super::handles::HandlePool;
+use super::handles::{HandlePool, Target};
 use super::lt::Lt;
 use super::{Cuda, builtin, module, nvrtc};
 use crate::backend::*;
@@ -29,7 +29,7 @@ const WORKSPACE_LIMIT: u64 = 8 << 20;
 
 /// A device's library handles and modules, each made on first use.
 pub(super) struct Libraries {
-    units: u32,
+    target: Target,
     lt: RwLock<Option<Lt>>,
     cublas: HandlePool<Cublas>,
     cusolver: HandlePool<Cusolver>,
@@ -37,10 +37,9 @@ pub(super) struct Libraries {
 }
 
 impl Libraries {
-    /// `units` is the size of the device if it is a partition, else 0.
-    pub fn new(units: u32) -> Self {
+    pub fn new(target: Target) -> Self {
         let (lt, modules) = Default::default();
-        Self { units, lt, cublas: HandlePool::new(units), cusolver: HandlePool::new(units), modules }
+        Self { target, lt, cublas: HandlePool::new(target), cusolver: HandlePool::new(target), modules }
     }
 
     fn lt(&self, cu: &Bound) -> Result<MappedRwLockReadGuard<'_, Lt>> {
@@ -49,7 +48,7 @@ impl Libraries {
         }
         let mut lt = self.lt.write();
         if lt.is_none() {
-            *lt = Some(Lt::new(cu, self.units)?);
+            *lt = Some(Lt::new(cu, self.target)?);
         }
         Ok(RwLockReadGuard::map(RwLockWriteGuard::downgrade(lt), |lt| lt.as_ref().expect("it was just made")))
     }

@@ -2,13 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
 
 use self::sys::{cublasComputeType_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cudaDataType};
 use super::api::CUstream;
 use super::bound::Bound;
-use super::handles::Handle;
-use super::library::{self, Status, functions};
+use super::handles::{Handle, Target};
+use super::library::{Status, functions};
+use super::toolkit::{PerToolkit, Toolkit};
 use crate::backend::{Gemm, Operand, Routine, VectorOp};
 use crate::dtype::DType;
 use crate::error::{Result, err};
@@ -72,14 +72,14 @@ functions! {
     }
 }
 
-pub(super) fn get() -> Result<&'static Functions> {
-    static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
+pub(super) fn get(toolkit: Toolkit) -> Result<&'static Functions> {
+    static FUNCTIONS: PerToolkit<Result<Functions>> = PerToolkit::new();
     let load = || {
         // Loaded first, so that cuBLAS finds it wherever the two are.
-        super::lt::get()?;
-        library::toolkit("cublas", 0).map(Functions::resolve)
+        super::lt::get(toolkit)?;
+        toolkit.keep("cublas").map(Functions::resolve)
     };
-    FUNCTIONS.get_or_init(load).as_ref().map_err(Clone::clone)
+    FUNCTIONS.get_or_init(toolkit, load).as_ref().map_err(Clone::clone)
 }
 
 /// Checks a call into cuBLAS or cuBLASLt.
@@ -149,8 +149,8 @@ pub(super) struct Cublas {
 }
 
 impl Handle for Cublas {
-    fn create(cu: &Bound, units: u32) -> Result<Self> {
-        let mut new = Self { lib: get()?, handle: null_mut(), workspace: 0, units };
+    fn create(cu: &Bound, Target { units, toolkit }: Target) -> Result<Self> {
+        let mut new = Self { lib: get(toolkit)?, handle: null_mut(), workspace: 0, units };
         // SAFETY: these only write their results.
         let made = unsafe {
             check(cu, new.lib.cublasCreate_v2(&mut new.handle))?;

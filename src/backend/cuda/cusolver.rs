@@ -2,7 +2,6 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
 
 use self::sys::{
     cublasFillMode_t as Fill, cublasOperation_t as Op, cublasSideMode_t as Side,
@@ -10,8 +9,9 @@ use self::sys::{
 };
 use super::api::CUstream;
 use super::bound::Bound;
-use super::handles::Handle;
-use super::library::{self, Status, functions};
+use super::handles::{Handle, Target};
+use super::library::{Status, functions};
+use super::toolkit::{PerToolkit, Toolkit};
 use crate::backend::{Method, Routine, Span};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
@@ -113,14 +113,14 @@ functions! {
 const LOWER: Fill = Fill::CUBLAS_FILL_MODE_LOWER;
 const LEFT: Side = Side::CUBLAS_SIDE_LEFT;
 
-fn get() -> Result<&'static Functions> {
-    static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
+fn get(toolkit: Toolkit) -> Result<&'static Functions> {
+    static FUNCTIONS: PerToolkit<Result<Functions>> = PerToolkit::new();
     let load = || {
         // Loaded first, so that cuSOLVER finds it wherever the two are.
-        super::cublas::get()?;
-        library::toolkit("cusolver", 1).map(Functions::resolve)
+        super::cublas::get(toolkit)?;
+        toolkit.keep("cusolver").map(Functions::resolve)
     };
-    FUNCTIONS.get_or_init(load).as_ref().map_err(Clone::clone)
+    FUNCTIONS.get_or_init(toolkit, load).as_ref().map_err(Clone::clone)
 }
 
 fn check(cu: &Bound, status: Status) -> Result<()> {
@@ -145,8 +145,8 @@ pub(super) struct Cusolver {
 }
 
 impl Handle for Cusolver {
-    fn create(cu: &Bound, _: u32) -> Result<Self> {
-        let (lib, mut handle) = (get()?, null_mut());
+    fn create(cu: &Bound, target: Target) -> Result<Self> {
+        let (lib, mut handle) = (get(target.toolkit)?, null_mut());
         // SAFETY: this only writes the handle.
         check(cu, unsafe { lib.cusolverDnCreate(&mut handle) })?;
         Ok(Self { lib, handle })

@@ -9,14 +9,22 @@ use parking_lot::{Condvar, Mutex};
 use super::api::{CUevent, CUstream};
 use super::bound::Bound;
 use super::exit;
+use super::toolkit::Toolkit;
 use crate::error::{ErrorKind, Result};
 
 /// More handles than this are made only while the application itself holds all the others.
 const CAP: usize = 4;
 
+/// What a library's handle has to know of its device.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    /// The size of the device if it is a partition, else 0.
+    pub units: u32,
+    pub toolkit: Toolkit,
+}
+
 pub(super) trait Handle: Sized {
-    /// `units` is the size of the device if it is a partition, else 0.
-    fn create(cu: &Bound, units: u32) -> Result<Self>;
+    fn create(cu: &Bound, target: Target) -> Result<Self>;
     fn raw(&self) -> u64;
     fn attach(&self, cu: &Bound, stream: CUstream) -> Result<()>;
     /// Undoes whatever modes the application may have set.
@@ -37,7 +45,7 @@ struct Entry<H> {
 unsafe impl<H: Handle> Send for Entry<H> {}
 
 pub(super) struct HandlePool<H> {
-    units: u32,
+    target: Target,
     state: Mutex<State<H>>,
     returned: Condvar,
 }
@@ -56,9 +64,9 @@ struct Place<'a, H>(&'a HandlePool<H>, Option<Entry<H>>);
 pub(super) struct BorrowedHandle<'a, H>(Place<'a, H>);
 
 impl<H: Handle> HandlePool<H> {
-    pub fn new(units: u32) -> Self {
+    pub fn new(target: Target) -> Self {
         let state = State { idle: Vec::new(), in_calls: 0, with_application: Vec::new() };
-        Self { units, state: Mutex::new(state), returned: Condvar::new() }
+        Self { target, state: Mutex::new(state), returned: Condvar::new() }
     }
 
     pub fn borrow(&self, cu: &Bound, stream: CUstream) -> Result<BorrowedHandle<'_, H>> {
@@ -118,7 +126,7 @@ impl<H: Handle> HandlePool<H> {
 
     fn create(&self, cu: &Bound) -> Result<Entry<H>> {
         let handover = cu.create_event(false)?;
-        let handle = H::create(cu, self.units);
+        let handle = H::create(cu, self.target);
         exit::watch();
         // SAFETY: nothing else knows of the event.
         let handle = handle.inspect_err(|_| _ = unsafe { cu.cuEventDestroy_v2(handover) })?;

@@ -4,12 +4,15 @@
 //! wrappers are not called: they panic on a missing library or symbol, and return Rust enums, for which a
 //! code from a newer driver is undefined behaviour.
 
-use std::path::PathBuf;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-use super::exit;
-use crate::error::err;
+use super::{exit, homes};
+
+/// cuSOLVER needs cuSPARSE, which needs nvJitLink. The bound ends a search among libraries that need each other.
+const DEEPEST_DEPENDENCY: u32 = 4;
 
 /// The outcome of one call into a library.
 #[derive(Clone, Copy, Debug)]
@@ -85,31 +88,16 @@ pub(super) struct Unloadable {
     pub reason: String,
 }
 
-/// Where a CUDA toolkit may be installed.
-pub(super) fn homes() -> impl Iterator<Item = PathBuf> {
-    let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
-    homes.filter(|home| home.is_absolute()).chain(["/usr/local/cuda".into()])
-}
-
 /// Loads the first of `files` that the dynamic loader, or else a CUDA installation, has.
 pub(super) fn load(files: &[String]) -> Result<Library, Unloadable> {
-    let folders = [PathBuf::new()].into_iter().chain(homes().map(|home| home.join("lib64")));
+    let folders = homes::library_folders(&homes::configured());
     let mut broken = None;
-    for folder in folders {
+    for folder in [PathBuf::new()].iter().chain(&folders) {
         for file in files {
-            // SAFETY: NVIDIA's libraries may be initialised on any thread.
-            match unsafe { Library::new(folder.join(file)) } {
-                Ok(library) => {
-                    exit::watch();
-                    return Ok(library);
-                }
-                Err(error) => {
-                    let cause =
-                        std::error::Error::source(&error).map_or(error.to_string(), |e| e.to_string());
-                    if !(cause.contains(file.as_str()) && cause.contains("No such file")) {
-                        broken.get_or_insert(format!("{file} does not load: {cause}"));
-                    }
-                }
+            match open(&folder.join(file), &folders, DEEPEST_DEPENDENCY) {
+                Ok(library) => return Ok(library),
+                Err(cause) if missing_file(&cause) == Some(file) => {}
+                Err(cause) => _ = broken.get_or_insert(format!("{file} does not load: {cause}")),
             }
         }
     }
@@ -118,21 +106,41 @@ pub(super) fn load(files: &[String]) -> Result<Library, Unloadable> {
     Err(Unloadable { absent, reason })
 }
 
-/// Loads a library for the life of the process. NVIDIA's do not survive being unloaded once used.
+/// Loads one file. Some of NVIDIA's wheels do not tell the loader where the libraries that they need are, so
+/// each one that it misses is loaded from `folders` first. The loader then knows it by its name.
+fn open(file: &Path, folders: &[PathBuf], depth: u32) -> Result<Library, String> {
+    let mut dependencies = HashMap::new();
+    loop {
+        // SAFETY: NVIDIA's libraries may be initialised on any thread.
+        let cause = match unsafe { Library::new(file) } {
+            Ok(library) => {
+                exit::watch();
+                return Ok(library);
+            }
+            Err(error) => std::error::Error::source(&error).map_or(error.to_string(), |it| it.to_string()),
+        };
+        let is_new = |name: &&str| depth > 0 && !file.ends_with(name) && !dependencies.contains_key(*name);
+        let Some(name) = missing_file(&cause).filter(is_new) else { return Err(cause) };
+        let mut places = folders.iter().map(|folder| folder.join(name));
+        let Some(place) = places.find(|place| place.is_file()) else { return Err(cause) };
+        dependencies.insert(name.to_owned(), open(&place, folders, depth - 1)?);
+    }
+}
+
+/// The name of the file that the loader did not find, if that is its complaint, which is `FILE: WHAT: WHY`.
+fn missing_file(cause: &str) -> Option<&str> {
+    // A JVM sets the locale, so the words are not always English.
+    let words = std::io::Error::from_raw_os_error(libc::ENOENT).to_string();
+    let complaint = cause.strip_suffix(words.split(" (os error").next()?)?;
+    complaint.rsplit('/').next()?.split(": ").next()
+}
+
+/// Loads a library for the life of the process.
 pub(super) fn keep(files: &[String]) -> Result<&'static Library, Unloadable> {
-    load(files).map(|library| &*Box::leak(Box::new(library)))
+    load(files).map(leak)
 }
 
-/// Loads a library of the CUDA toolkit. See [`toolkit_files`].
-pub(super) fn toolkit(stem: &str, behind: u32) -> crate::Result<&'static Library> {
-    keep(&toolkit_files(stem, behind)).map_err(|Unloadable { reason, .. }| {
-        err!(Unsupported, "{reason}. Install the CUDA libraries, and set LD_LIBRARY_PATH or CUDA_HOME")
-    })
-}
-
-/// The file names of a toolkit library, for the CUDA releases that the driver can serve, newest first.
-/// `behind` is how far the library's own major number trails CUDA's.
-pub(super) fn toolkit_files(stem: &str, behind: u32) -> Vec<String> {
-    let newest = super::api::get().map_or(13, |api| (api.version / 1000).clamp(12, 13));
-    (12..=newest).rev().map(|major| format!("lib{stem}.so.{}", major - behind)).collect()
+/// NVIDIA's libraries do not survive being unloaded once used.
+pub(super) fn leak(library: Library) -> &'static Library {
+    Box::leak(Box::new(library))
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use dashmap::DashMap;
 
@@ -15,7 +15,9 @@ use super::api::CUstream;
 use super::bound::Bound;
 use super::cublas::{Scalar, check, type_names};
 use super::exit;
-use super::library::{self, functions};
+use super::handles::Target;
+use super::library::functions;
+use super::toolkit::{PerToolkit, Toolkit};
 use crate::backend::{Gemm, Operand, Span};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -62,12 +64,10 @@ functions! {
 
 type_names!();
 
-pub(super) fn get() -> Result<&'static Functions> {
-    static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
-    FUNCTIONS
-        .get_or_init(|| library::toolkit("cublasLt", 0).map(Functions::resolve))
-        .as_ref()
-        .map_err(Clone::clone)
+pub(super) fn get(toolkit: Toolkit) -> Result<&'static Functions> {
+    static FUNCTIONS: PerToolkit<Result<Functions>> = PerToolkit::new();
+    let load = || toolkit.keep("cublasLt").map(Functions::resolve);
+    FUNCTIONS.get_or_init(toolkit, load).as_ref().map_err(Clone::clone)
 }
 
 /// All that the choice of an algorithm depends on.
@@ -119,8 +119,8 @@ pub(super) struct Lt {
 }
 
 impl Lt {
-    pub fn new(cu: &Bound, units: u32) -> Result<Self> {
-        let (lib, mut handle) = (get()?, null_mut());
+    pub fn new(cu: &Bound, Target { units, toolkit }: Target) -> Result<Self> {
+        let (lib, mut handle) = (get(toolkit)?, null_mut());
         // SAFETY: this only writes the handle.
         check(cu, unsafe { lib.cublasLtCreate(&mut handle) })?;
         exit::watch();

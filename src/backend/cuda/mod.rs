@@ -1,6 +1,7 @@
 //! The CUDA back end. It works in each card's primary context, so that its pointers and streams are valid
 //! in every other CUDA library of the process.
 
+mod aliases;
 mod api;
 mod bound;
 mod builtin;
@@ -10,13 +11,16 @@ mod cublas;
 mod cusolver;
 mod exit;
 mod handles;
+mod homes;
 mod library;
 mod lt;
 mod memory;
 mod module;
+mod nvml;
 mod nvrtc;
 mod partition;
 mod process;
+mod toolkit;
 mod usage;
 mod versions;
 
@@ -24,12 +28,14 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::aliases::Aliases;
 use self::api::{Api, CUevent, CUstream, sys};
 use self::bound::Bound;
 use self::card::Card;
 use self::compute::Libraries;
+use self::handles::Target;
 use self::process::Process;
-pub(super) use self::versions::versions;
+use self::toolkit::Toolkit;
 use super::*;
 use crate::error::{Bytes, Result, ensure, err};
 
@@ -70,11 +76,30 @@ fn search(selection: &Selection) -> Result<Found> {
     }
 }
 
+/// The libraries that serve these devices of this back end. With none, the newest.
+pub(super) fn versions(devices: &[DeviceInfo]) -> &'static Versions {
+    versions::versions(Toolkit::for_devices(devices))
+}
+
+/// The version of the NVRTC that serves these GPUs.
+#[cfg(feature = "cli")]
+pub(crate) fn nvrtc_version(devices: &[DeviceInfo]) -> Version {
+    versions::nvrtc(Toolkit::for_devices(devices))
+}
+
+/// A value for `CUDA_HOME` that gives these GPUs a library, such as `cublas`, if this machine has one.
+#[cfg(feature = "cli")]
+pub(crate) fn find_cuda_home(devices: &[DeviceInfo], library: &str) -> Option<std::path::PathBuf> {
+    Toolkit::for_devices(devices).find_home(library)
+}
+
 struct Cuda {
     infos: Vec<DeviceInfo>,
     devices: Vec<Device>,
     poison: Poison,
     process: Process,
+    /// Kept only if some card needs them.
+    aliases: Option<Aliases>,
 }
 
 struct Device {
@@ -103,14 +128,14 @@ impl Cuda {
         ensure!(
             api.version >= 12_000,
             Unsupported,
-            "the NVIDIA driver serves CUDA {}.{}, and ctxpool needs 12.0 (driver 525) or later",
-            api.version / 1000,
-            api.version % 1000 / 10
+            "the NVIDIA driver serves CUDA {}, and ctxpool needs 12.0 (driver 525) or later",
+            api.release()
         );
         let (mut infos, mut devices) = (Vec::new(), Vec::new());
-        for ordinal in selection.ordinals_among(present)? {
+        let ordinals = selection.ordinals_among(present)?;
+        for &ordinal in &ordinals {
             let (card, info) = Card::new(api, ordinal, &selection.partitions)?;
-            let card = Arc::new(card);
+            let (card, toolkit) = (Arc::new(card), Toolkit::for_capability(info.compute_capability));
             for at in 0..selection.partitions.len().max(1) {
                 let share = selection.partitions.get(at).copied();
                 let compute_units = share.unwrap_or(info.compute_units);
@@ -121,7 +146,7 @@ impl Cuda {
                     card: Arc::clone(&card),
                     partition: share.map(|_| at),
                     reaches: Vec::new(),
-                    libraries: Libraries::new(share.unwrap_or(0)),
+                    libraries: Libraries::new(Target { units: share.unwrap_or(0), toolkit }),
                 });
             }
         }
@@ -136,7 +161,9 @@ impl Cuda {
                 device.reaches.push(can != 0);
             }
         }
-        Ok(Self { poison: Poison::new(&infos), process: Process::new(api, present)?, infos, devices })
+        let aliases = devices.iter().any(|device| !device.card.takes_host_pointers).then(Aliases::default);
+        let process = Process::new(api, present, &ordinals)?;
+        Ok(Self { poison: Poison::new(&infos), process, infos, devices, aliases })
     }
 
     fn card(&self, device: usize) -> &Card {
@@ -168,6 +195,10 @@ impl Driver for Cuda {
 
     fn devices(&self) -> &[DeviceInfo] {
         &self.infos
+    }
+
+    fn versions(&self) -> &'static Versions {
+        versions(&self.infos)
     }
 
     fn poison(&self) -> &Poison {
@@ -243,10 +274,21 @@ impl Driver for Cuda {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: by the contract these are mapped pages of host memory.
         cu.check(unsafe { cu.cuMemHostRegister_v2(range.address as _, range.bytes as usize, flags) })
-            .map_err(|error| error.during(format_args!("pinning {} of host memory", Bytes(range.bytes))))
+            .map_err(|error| error.during(format_args!("pinning {} of host memory", Bytes(range.bytes))))?;
+        if let Some(aliases) = &self.aliases {
+            let mut alias = 0;
+            // SAFETY: the range was just pinned, and this only writes the address.
+            cu.check(unsafe { cu.cuMemHostGetDevicePointer_v2(&mut alias, range.address as _, 0) })
+                .inspect_err(|_| self.unpin(device, range))?;
+            aliases.insert(range, alias);
+        }
+        Ok(())
     }
 
     fn unpin(&self, device: usize, range: Span) {
+        if let Some(aliases) = &self.aliases {
+            aliases.remove(range);
+        }
         // SAFETY: by the contract the range was pinned, and is out of use.
         self.dispose(device, |cu| unsafe { cu.cuMemHostUnregister(range.address as _) });
     }
@@ -370,10 +412,13 @@ impl Driver for Cuda {
 
     fn copy_many(&self, stream: RawStream, copies: &[Transfer]) -> Result<()> {
         let cu = self.bind(stream.device)?;
-        match copies {
-            [copy] => cu.copy(stream.cu(), copy.from, copy.to, copy.bytes),
-            _ => self.card(stream.device).opened()?.builtin.copy_many(&cu, stream.cu(), copies),
+        if let [copy] = copies {
+            return cu.copy(stream.cu(), copy.from, copy.to, copy.bytes);
         }
+        let card = self.card(stream.device);
+        let aliases = self.aliases.as_ref().filter(|_| !card.takes_host_pointers);
+        let translated = aliases.map(|aliases| aliases.translate(copies));
+        card.opened()?.builtin.copy_many(&cu, stream.cu(), translated.as_deref().unwrap_or(copies))
     }
 
     fn zero(&self, stream: RawStream, range: Span) -> Result<()> {
@@ -400,6 +445,9 @@ impl Driver for Cuda {
 
     fn release_process(&self) -> Result<()> {
         self.poison.check_all()?;
+        // The health of any runtime has to answer while the driver is locked.
+        versions(&[]);
+        versions(&self.infos);
         self.process.release()
     }
 

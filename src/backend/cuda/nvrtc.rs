@@ -1,13 +1,17 @@
 //! Compiling CUDA C. This needs no GPU and no context.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
+
+use libloading::Library;
 
 use self::sys::nvrtcProgram as RawProgram;
-use super::exit;
 use super::library::{self, Status, functions};
 use super::module::c_string;
+use super::toolkit::{PerToolkit, Toolkit};
+use super::{exit, homes};
 use crate::backend::Image;
 use crate::error::{Result, ensure, err};
 
@@ -19,6 +23,7 @@ functions! {
     /// The functions of `libnvrtc`.
     struct Functions;
     in sys {
+        fn nvrtcVersion(major: *mut c_int, minor: *mut c_int);
         fn nvrtcGetNumSupportedArchs(count: *mut c_int);
         fn nvrtcGetSupportedArchs(architectures: *mut c_int);
         fn nvrtcCreateProgram(
@@ -40,6 +45,42 @@ const STACK: usize = 64 << 20;
 
 fn check(status: Status) -> Result<()> {
     status.ok().map_err(|Status { code, call }| err!(Driver, "{call} failed with code {code}"))
+}
+
+struct Compiler {
+    functions: Functions,
+    /// Of its CUDA release.
+    major: u32,
+}
+
+fn get(toolkit: Toolkit) -> Result<&'static Compiler> {
+    static COMPILERS: PerToolkit<Result<Compiler>> = PerToolkit::new();
+    let load = || {
+        let functions = Functions::resolve(toolkit.keep("nvrtc")?);
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: this only writes the numbers.
+        check(unsafe { functions.nvrtcVersion(&mut major, &mut minor) })?;
+        load_builtins(&functions, format!("libnvrtc-builtins.so.{major}.{minor}"));
+        Ok(Compiler { functions, major: major as u32 })
+    };
+    COMPILERS.get_or_init(toolkit, load).as_ref().map_err(Clone::clone)
+}
+
+/// NVRTC asks the loader for this file by its bare name, and some releases do not say that it lies beside them.
+/// The loader finds one that is already loaded. If there is none, the compiler's log says so.
+fn load_builtins(lib: &Functions, file: String) {
+    // SAFETY: it is a library of NVIDIA's, which may be initialised on any thread.
+    let beside = own_path(lib).and_then(|path| unsafe { Library::new(path.with_file_name(&file)) }.ok());
+    std::mem::forget(beside.or_else(|| library::load(&[file]).ok()));
+}
+
+fn own_path(lib: &Functions) -> Option<PathBuf> {
+    // SAFETY: `Dl_info` is plain data. After a success its name is a C string, which lives as long as the library.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(lib.nvrtcVersion? as *const _, &mut info) != 0)
+            .then(|| Path::new(OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes())).to_owned())
+    }
 }
 
 struct Program(&'static Functions, RawProgram);
@@ -103,12 +144,11 @@ pub(super) fn compile(capability: (u32, u32), name: &str, source: &str) -> Resul
 }
 
 fn compile_here(capability: (u32, u32), name: &str, source: &str) -> Result<Image> {
-    static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
     let _in_flight = exit::enter()?;
-    let lib = FUNCTIONS.get_or_init(|| library::toolkit("nvrtc", 0).map(Functions::resolve));
-    let lib = lib.as_ref().map_err(Clone::clone)?;
+    let Compiler { functions: lib, major } = get(Toolkit::for_capability(capability))?;
 
-    let includes = library::homes().map(|home| format!("--include-path={}/include", home.display()));
+    let includes = homes::include_folders(&homes::configured(), *major);
+    let includes = includes.iter().map(|folder| format!("--include-path={}", folder.display()));
     let options = [format!("--gpu-architecture={}", target(lib, capability)?)].into_iter().chain(includes);
     let options: Vec<CString> = options.map(|option| c_string(&option)).collect::<Result<_>>()?;
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();

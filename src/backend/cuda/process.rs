@@ -1,6 +1,8 @@
 //! The driver's checkpoint of this whole process, which gives every GPU up.
 //!
-//! A restore that runs out of memory may never succeed again, so the free memory is checked first.
+//! A restore that runs out of memory may never succeed again, so the free memory is checked first, on
+//! each GPU that this process had memory on. NVML tells how much that was. Where it does not, the change in free
+//! memory across the release stands in.
 //!
 //! The lock is on the process, so it is taken only by a runtime that is alone in having devices open.
 
@@ -8,17 +10,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::api::{self, Api, sys};
-use super::exit;
+use super::api::{self, Api, CUdevice, sys};
 use super::library::Status;
 use super::usage::{self, Usage};
+use super::{exit, nvml};
 use crate::error::{Bytes, Result, ensure, err};
 
 /// How long the driver may wait for other libraries' calls and work to finish.
 const LOCK_TIMEOUT_MS: u64 = 30_000;
 /// Room for the restored state to be laid out less tightly than it was.
 const MARGIN: u64 = 64 << 20;
-/// About what a context takes on a data-centre GPU, and so the least that an opened card is taken to need back.
+/// About what a context takes on a data-centre GPU, and so the least that a card in use is taken to need back.
 const CONTEXT_BYTES: u64 = 512 << 20;
 
 /// Whether any runtime has the driver locked, or is about to. Set only under `OPEN`.
@@ -60,11 +62,18 @@ pub(super) fn while_running<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     check_running().and_then(|()| work())
 }
 
-/// What a card will need back. Neighbours allocate and free during the release, so the change in free memory is
-/// only an estimate: an opened card needs a context at least, and none needs more than was in use.
-fn given_up(before: Usage, free_after: u64, opened: bool) -> u64 {
-    let floor = if opened { CONTEXT_BYTES } else { 0 };
-    free_after.saturating_sub(before.free).max(floor).min(before.total.saturating_sub(before.free))
+/// Estimates what a card in use will need back. Neighbours allocate and free during the release too, but it needs
+/// a context at least, and no more than was in use.
+fn estimate(before: Usage, free_after: u64) -> u64 {
+    free_after.saturating_sub(before.free).max(CONTEXT_BYTES).min(before.total.saturating_sub(before.free))
+}
+
+/// A GPU that this process has memory on, just before it is released.
+struct Held {
+    ordinal: usize,
+    before: Usage,
+    /// By NVML's account, if it gives one.
+    bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,8 +92,9 @@ struct State {
 pub(super) struct Process {
     id: u64,
     api: &'static Api,
-    /// Of every visible GPU, by ordinal: another library may be using one that we did not select.
-    uuids: Vec<u128>,
+    /// The handle and UUID of every visible GPU, by ordinal: another library may be using one that we did not select.
+    cards: Vec<(CUdevice, u128)>,
+    selected: Vec<usize>,
     state: Mutex<State>,
     /// Whether it is this runtime that has the driver locked.
     released: AtomicBool,
@@ -93,23 +103,24 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn new(api: &'static Api, present: usize) -> Result<Self> {
-        let uuid = |ordinal| {
+    pub fn new(api: &'static Api, present: usize, selected: &[usize]) -> Result<Self> {
+        let identify = |ordinal| {
             let (mut card, mut uuid) = (0, sys::CUuuid { bytes: [0; 16] });
             // SAFETY: these only write their results.
             unsafe {
                 api.check(api.cuDeviceGet(&mut card, ordinal))?;
                 api.check(api.cuDeviceGetUuid_v2(&mut uuid, card))?;
             }
-            Ok(u128::from_be_bytes(bytemuck::cast(uuid.bytes)))
+            Ok((card, u128::from_be_bytes(bytemuck::cast(uuid.bytes))))
         };
-        let uuids = (0..present as i32).map(uuid).collect::<Result<_>>()?;
+        let cards = (0..present as i32).map(identify).collect::<Result<_>>()?;
         let state = Mutex::new(State { stage: Stage::Running, given_up: vec![0; present] });
         static IDS: AtomicU64 = AtomicU64::new(0);
         Ok(Self {
             id: IDS.fetch_add(1, Ordering::Relaxed),
             api,
-            uuids,
+            cards,
+            selected: selected.to_vec(),
             state,
             released: AtomicBool::new(false),
             measurable: AtomicBool::new(false),
@@ -151,23 +162,51 @@ impl Process {
             self.api.describe(status)
         );
         if !self.measurable.load(Ordering::Relaxed) {
-            usage::of(&self.uuids)?;
+            self.usage(self.selected.iter().copied())?;
             self.measurable.store(true, Ordering::Relaxed);
         }
         Ok(())
     }
 
+    fn usage(&self, ordinals: impl Iterator<Item = usize>) -> Result<Vec<Usage>> {
+        let uuids: Vec<_> = ordinals.map(|ordinal| self.cards[ordinal].1).collect();
+        if uuids.is_empty() { Ok(Vec::new()) } else { usage::of(&uuids) }
+    }
+
+    /// The GPUs on which NVML lists this process, or on which any library has opened the primary context.
+    fn held(&self) -> Result<Vec<Held>> {
+        let own = nvml::own_bytes(&self.cards.iter().map(|card| card.1).collect::<Vec<_>>());
+        let mut ordinals = Vec::new();
+        for (ordinal, &(card, _)) in self.cards.iter().enumerate() {
+            if own[ordinal].is_some() || self.api.is_active(card)? {
+                ordinals.push(ordinal);
+            }
+        }
+        let usage = ordinals.iter().zip(self.usage(ordinals.iter().copied())?);
+        Ok(usage.map(|(&ordinal, before)| Held { ordinal, before, bytes: own[ordinal] }).collect())
+    }
+
+    /// By ordinal, what each GPU has just got back.
+    fn given_up(&self, held: &[Held]) -> Vec<u64> {
+        let mut given_up = vec![0; self.cards.len()];
+        let unknown = held.iter().filter(|card| card.bytes.is_none());
+        let mut after = self.usage(unknown.map(|card| card.ordinal)).unwrap_or_default().into_iter();
+        for &Held { ordinal, before, bytes } in held {
+            given_up[ordinal] =
+                bytes.unwrap_or_else(|| estimate(before, after.next().unwrap_or(before).free));
+            log::debug!("GPU {ordinal} got {} back; NVML's count was {bytes:?}", Bytes(given_up[ordinal]));
+        }
+        given_up
+    }
+
     pub fn release(&self) -> Result<()> {
         self.check_releasable()?;
-        // Health has to answer while the driver is locked.
-        super::versions();
         let (_in_flight, mut state) = (exit::enter()?, self.state.lock());
-        let before = usage::of(&self.uuids)?;
+        let held = self.held()?;
         exit::watch_while_released();
         let open = OPEN.lock();
         check_running()?;
         open.check_alone(self.id)?;
-        let opened: Vec<usize> = open.0.iter().map(|&(.., ordinal)| ordinal).collect();
         RELEASED.store(true, Ordering::Release);
         drop(open);
         let mut lock_arguments = [0; 8];
@@ -184,14 +223,11 @@ impl Process {
             return Err(self
                 .api
                 .error(status)
-                .during("the driver cannot save managed or IPC memory, for one"));
+                .during("the driver cannot save managed or IPC memory, for one, and CUDA may not work in this process after such a failure"));
         }
         state.stage = Stage::Checkpointed;
         // Before the caller can tell a neighbour that the GPU is free.
-        let after = usage::of(&self.uuids).unwrap_or_else(|_| before.clone());
-        for (ordinal, (before, after)) in before.into_iter().zip(after).enumerate() {
-            state.given_up[ordinal] = given_up(before, after.free, opened.contains(&ordinal));
-        }
+        state.given_up = self.given_up(&held);
         Ok(())
     }
 
@@ -199,10 +235,13 @@ impl Process {
     pub fn reclaim(&self, extra: impl Fn(usize) -> u64) -> Result<()> {
         let (_in_flight, mut state) = (exit::enter()?, self.state.lock());
         if state.stage == Stage::Checkpointed {
-            for (ordinal, Usage { free, .. }) in usage::of(&self.uuids)?.into_iter().enumerate() {
-                let needed = state.given_up[ordinal] + extra(ordinal);
+            let needs =
+                state.given_up.iter().enumerate().map(|(ordinal, bytes)| (ordinal, bytes + extra(ordinal)));
+            let needs: Vec<_> = needs.filter(|&(_, needed)| needed > 0).collect();
+            let usage = self.usage(needs.iter().map(|&(ordinal, _)| ordinal))?;
+            for ((ordinal, needed), Usage { free, .. }) in needs.into_iter().zip(usage) {
                 ensure!(
-                    needed == 0 || needed + MARGIN <= free,
+                    needed + MARGIN <= free,
                     OutOfMemory,
                     "GPU {ordinal} has {} free, and resuming needs {}. Free some and resume again",
                     Bytes(free),
@@ -245,10 +284,9 @@ mod tests {
     #[test]
     fn what_a_resume_needs_stays_within_bounds_whatever_neighbours_do() {
         let before = Usage { total: 80 * GIB, free: 70 * GIB };
-        assert_eq!(given_up(before, 72 * GIB, true), 2 * GIB);
-        assert_eq!(given_up(before, 30 * GIB, true), CONTEXT_BYTES);
-        assert_eq!(given_up(before, 30 * GIB, false), 0);
-        assert_eq!(given_up(Usage { total: GIB, free: GIB - 100 }, GIB, true), 100);
+        assert_eq!(estimate(before, 72 * GIB), 2 * GIB);
+        assert_eq!(estimate(before, 30 * GIB), CONTEXT_BYTES);
+        assert_eq!(estimate(Usage { total: GIB, free: GIB - 100 }, GIB), 100);
     }
 
     #[test]

@@ -1,41 +1,59 @@
 //! Each library's version, read from the library itself.
 
 use std::ffi::c_int;
-use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::library::{self, toolkit_files};
-use super::{api, exit};
+use super::toolkit::{PerToolkit, Toolkit};
+use super::{api, exit, library};
 use crate::backend::{Version, Versions};
 
-pub(in crate::backend) fn versions() -> &'static Versions {
-    static VERSIONS: OnceLock<Versions> = OnceLock::new();
-    VERSIONS.get_or_init(|| Versions {
+pub(super) fn versions(toolkit: Toolkit) -> &'static Versions {
+    static VERSIONS: PerToolkit<Versions> = PerToolkit::new();
+    let of_toolkit = |stem, ask| read(stem, || toolkit.load(stem), ask);
+    let other = |stem, majors: &[u32], ask| {
+        let files: Vec<_> = majors.iter().map(|major| format!("lib{stem}.so.{major}")).collect();
+        read(stem, || library::load(&files).map_err(|unloadable| unloadable.reason), ask)
+    };
+    VERSIONS.get_or_init(toolkit, || Versions {
         driver: match api::get() {
             Ok(api) if api.version > 0 => Ok(api.version),
             Ok(_) => Err("libcuda.so.1 does not tell its version".into()),
             Err(unloadable) => Err(unloadable.reason.clone()),
         },
-        runtime: read(&toolkit_files("cudart", 0), |library| written(library, "cudaRuntimeGetVersion")),
+        runtime: of_toolkit("cudart", |library| written(library, "cudaRuntimeGetVersion")),
         // The weights are those of CUBLAS_VERSION and CUSOLVER_VERSION. The calls that return them need a handle.
-        cublas: read(&toolkit_files("cublas", 0), |library| properties(library, "cublasGetProperty", 10_000)),
-        cusolver: read(&toolkit_files("cusolver", 1), |library| {
-            properties(library, "cusolverGetProperty", 1000)
-        }),
-        cudnn: read(&["libcudnn.so.9".into(), "libcudnn.so.8".into()], |library| {
+        cublas: of_toolkit("cublas", |library| properties(library, "cublasGetProperty", 10_000)),
+        cusolver: of_toolkit("cusolver", |library| properties(library, "cusolverGetProperty", 1000)),
+        cudnn: other("cudnn", &[9, 8], |library| {
             // SAFETY: this is the function's signature, and it only returns a number.
             unsafe { Some(library.get::<unsafe extern "C" fn() -> usize>("cudnnGetVersion").ok()?() as u32) }
         }),
-        nccl: read(&["libnccl.so.2".into()], |library| written(library, "ncclGetVersion")),
+        nccl: other("nccl", &[2], |library| written(library, "ncclGetVersion")),
     })
 }
 
+/// NVRTC's version, as 1000 × major + 10 × minor.
+#[cfg(feature = "cli")]
+pub(super) fn nvrtc(toolkit: Toolkit) -> Version {
+    let ask = |library: &Library| {
+        type Ask = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: this is the function's signature, and it only writes the numbers.
+        let status = unsafe { library.get::<Ask>("nvrtcVersion").ok()?(&mut major, &mut minor) };
+        (status == 0).then_some((1000 * major + 10 * minor) as u32)
+    };
+    read("nvrtc", || toolkit.load("nvrtc"), ask)
+}
+
 /// Unloads the library afterwards, so that a framework can still bring its own copy.
-fn read(files: &[String], ask: impl FnOnce(&Library) -> Option<u32>) -> Version {
+fn read(
+    stem: &str,
+    load: impl FnOnce() -> Result<Library, String>,
+    ask: fn(&Library) -> Option<u32>,
+) -> Version {
     let _in_flight = exit::enter().map_err(|exiting| exiting.to_string())?;
-    let library = library::load(files).map_err(|unloadable| unloadable.reason)?;
-    ask(&library).ok_or_else(|| format!("{} does not tell its version", files.join(" or ")))
+    ask(&load()?).ok_or_else(|| format!("lib{stem}.so does not tell its version"))
 }
 
 fn written(library: &Library, name: &str) -> Option<u32> {
