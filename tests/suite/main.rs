@@ -23,3 +23,4 @@ mod memory;
 mod model;
 mod pools;
 mod solver;
+mod stand_in;
