@@ -85,19 +85,24 @@ fn limits_of(membership: &str, mounts: &[Mount]) -> Vec<Limit> {
         };
         for mount in mounts.iter().filter(|mount| mount.version == version) {
             let Ok(own) = Path::new(group).strip_prefix(&mount.root) else { continue };
-            limits.extend(own.ancestors().filter_map(|group| limit_in(&mount.folder.join(group), version)));
+            let groups = own.ancestors().map(|group| mount.folder.join(group)).filter(|it| it.is_dir());
+            limits.extend(groups.enumerate().filter_map(|(at, folder)| limit_in(&folder, version, at == 0)));
         }
     }
     limits
 }
 
-fn limit_in(folder: &Path, version: Version) -> Option<Limit> {
+fn limit_in(folder: &Path, version: Version, is_innermost: bool) -> Option<Limit> {
     let (file, unevictable) = match version {
         Version::One => ("memory.limit_in_bytes", ["total_rss", "total_shmem"]),
         Version::Two => ("memory.max", ["anon", "shmem"]),
     };
     // Version 2 spells "no limit" as a word.
     let own: u64 = read_to_string(folder.join(file)).ok()?.trim().parse().ok()?;
+    // Statistics are summed over all the groups below, which near the root is slow.
+    if own >= UNLIMITED && !is_innermost {
+        return None;
+    }
     let statistics = read_to_string(folder.join("memory.stat")).unwrap_or_default();
     let statistic = |name: &str| {
         statistics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<u64>().ok())

@@ -79,7 +79,10 @@ pub(super) fn unconfigured() -> Vec<PathBuf> {
         let listing = String::from_utf8_lossy(&output.stdout);
         let mut folders = listing.lines().map(Path::new).filter(|folder| folder.is_absolute());
         let prefix = folders.next().map(PathBuf::from);
-        homes.extend(folders.map(|packages| packages.join("nvidia")).chain(prefix));
+        // Some of PyTorch's wheels hold CUDA's libraries themselves.
+        homes.extend(
+            folders.flat_map(|packages| ["nvidia", "torch"].map(|it| packages.join(it))).chain(prefix),
+        );
     }
     homes.extend(children(Path::new("/usr/local"), "cuda-").into_iter().rev());
     homes.push("/opt/cuda".into());
