@@ -211,6 +211,10 @@ impl Driver for Faulty {
         self.inner.devices()
     }
 
+    fn versions(&self) -> &'static crate::backend::Versions {
+        self.inner.versions()
+    }
+
     fn poison(&self) -> &Poison {
         self.inner.poison()
     }

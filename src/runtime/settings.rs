@@ -170,6 +170,18 @@ mod tests {
     }
 
     #[test]
+    fn whatever_is_off_by_default_takes_every_word_for_off() {
+        for word in ["off", "OFF", "false", "No", "none", "never", "disabled", "'null'", "0"] {
+            let given =
+                [(Source::Builder, "suspendWhenIdle", word), (Source::Variable, "suspendWhenIdle", "1m")];
+            assert_eq!(resolve(&given).unwrap().suspend_when_idle, None, "{word}");
+        }
+        assert_eq!(resolve(&[(Source::Builder, "spillTo", "off")]).unwrap().spill_to, None);
+        assert!(resolve(&[(Source::Builder, "suspendWhenIdle", "on")]).is_err());
+        assert!(resolve(&[(Source::Builder, "cutTimeout", "off")]).is_err());
+    }
+
+    #[test]
     fn the_builder_beats_properties_which_beat_variables() {
         let all = [
             (Source::Variable, "CTXPOOL_MEMORY_LIMIT", "3k"),

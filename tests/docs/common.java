@@ -9,6 +9,7 @@ import java.util.concurrent.atomic.*;
 
 abstract class Given {
   GpuRuntime gpu;
+  Scope scope;
   Device device;
   ContextPool pool;
   Context ctx;

@@ -84,6 +84,11 @@ fn a_bad_safetensors_file_is_refused_with_the_reason() {
         (u64::MAX.to_le_bytes().to_vec(), "over the limit"),
         (99_000_000u64.to_le_bytes().to_vec(), "only 0 follow"),
         (b"version 1 of a pointer".to_vec(), "Git LFS"),
+        (file_of(&format!(r#"{{"{}":{first}}}"#, "n".repeat(5000)), 4), "at most 4096 bytes"),
+        (
+            file_of(&format!(r#"{{"a":{}}}"#, entry("F32", &format!("{:?}", [1; 33]), 0, 4)), 4),
+            "at most 32 dim",
+        ),
         (file_of("[]", 0), "an object of tensors"),
         (file_of(&format!(r#"{{"a":{first}}}"#), 3), "truncated"),
         (file_of(&format!(r#"{{"a":{first}}}"#), 5), "holds 5"),

@@ -2,6 +2,9 @@
 
 mod cut;
 mod damage;
+mod directories;
+mod fencing;
+mod folders;
 mod format;
 mod models;
 mod processes;
@@ -9,6 +12,7 @@ mod restoring;
 mod saving;
 mod schedule;
 mod scopes;
+mod steps;
 mod suspend;
 
 use std::ops::Deref;

@@ -43,21 +43,23 @@ fn save_until_killed(directory: &Path, nth: u64, delay: Duration) -> ! {
 }
 
 #[test]
-fn sigkill_at_200_moments_always_leaves_the_last_commit_whole() {
+fn sigkill_at_seeded_moments_always_leaves_the_last_commit_whole() {
     if let Some(part) = child_part() {
         let [nth, micros, directory] = part.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{part}") };
         let delay = Duration::from_micros(micros.parse().unwrap());
         save_until_killed(Path::new(directory), nth.parse().unwrap(), delay);
     }
     let (mut random, mut left_debris) = (StdRng::seed_from_u64(200), 0);
-    for _ in 0..10 {
+    let kills: usize = std::env::var("RUN_KILLS").map_or(200, |kills| kills.parse().unwrap());
+    for _ in 0..kills / 20 {
         let (reader, directory) = (Rig::on_host_devices(3), in_memory());
         let step = Counter::register(&reader, "step");
         for _ in 0..20 {
             let (nth, micros) = (random.random_range(0..110), random.random_range(-200..200).max(0));
             let part = format!("{nth} {micros} {}", directory.path().display());
-            let output =
-                child("sigkill_at_200_moments_always_leaves_the_last_commit_whole", &part).output().unwrap();
+            let output = child("sigkill_at_seeded_moments_always_leaves_the_last_commit_whole", &part)
+                .output()
+                .unwrap();
             assert_eq!(
                 output.status.signal(),
                 Some(libc::SIGKILL),
@@ -79,7 +81,7 @@ fn sigkill_at_200_moments_always_leaves_the_last_commit_whole() {
         reader.close().unwrap();
         assert_no_debris(&directory);
     }
-    assert!(left_debris > 50, "only {left_debris} kills came in the middle of a save");
+    assert!(left_debris > kills / 4, "only {left_debris} kills came in the middle of a save");
 }
 
 fn addresses_come_back(test: &str, backend: Backend) {

@@ -233,3 +233,28 @@ fn status_shows_where_each_evictable_scope_is() {
     assert_eq!([&status["residency"]["evictions"], &status["residency"]["wakes"]], [2, 1]);
     served.run(&["status"]).expect(0, &["EVICTIONS", "cold", "device (pinned)"]);
 }
+
+#[test]
+fn a_checkpoint_from_outside_is_as_readable_as_the_programs_own_and_status_warns_of_failures() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let served = Served::on(Backend::Host);
+    served.gpu.allocate("w", 0, DType::I32, &[1]).unwrap();
+    let mode = |path: &std::path::Path| path.join("manifest.json").metadata().unwrap().permissions().mode();
+    let own =
+        |name, options| mode(&served.gpu.checkpoint_with(served.directory(name), &options).unwrap().path);
+    let private = own("private", CheckpointOptions::new());
+    let shared = own("shared", CheckpointOptions::new().owner_only(false));
+    let from_outside =
+        |name| mode(served.run(&["checkpoint", name, "--json"]).json(0)["path"].as_str().unwrap().as_ref());
+    assert_eq!(["private", "shared", "new"].map(from_outside), [private, shared, shared]);
+    served.run(&["checkpoint", "s3://bucket/run"]).expect(2, &["not a URL"]);
+
+    let (often, options) = (Duration::from_millis(2), CheckpointOptions::new());
+    served.gpu.checkpoint_every(served.directory("private"), often, &options).unwrap();
+    served.gpu.limited_pool(1, 1).unwrap().acquire(&Owner::this_thread()).unwrap().abort();
+    eventually(|| served.status()["checkpoint_problems"][0].is_string());
+    served
+        .run(&["status"])
+        .expect(0, &["WARNING: periodic checkpoints of the runtime are failing", "halfway"]);
+}

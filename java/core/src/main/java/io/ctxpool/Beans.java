@@ -121,7 +121,10 @@ final class Beans {
     } catch (InstanceAlreadyExistsException e) {
       return false;
     } catch (JMException | SecurityException e) {
-      Events.LOG.log(System.Logger.Level.WARNING, Errors.fitToLog("could not register " + keys + " with JMX"), e);
+      Events.LOG.log(
+          System.Logger.Level.WARNING,
+          Errors.fitToLog("could not register " + keys + " with JMX"),
+          e);
     }
     return true;
   }

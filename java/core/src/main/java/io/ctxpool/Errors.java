@@ -44,7 +44,9 @@ final class Errors {
     return exception;
   }
 
-  /** Text that quotes the application's names, cut short and with its control characters escaped. */
+  /**
+   * Text that quotes the application's names, cut short and with its control characters escaped.
+   */
   static String fitToLog(String text) {
     StringBuilder fit = new StringBuilder();
     text.codePoints()
@@ -52,7 +54,10 @@ final class Errors {
         .forEach(
             c -> {
               int type = Character.getType(c);
-              if (type == Character.CONTROL || type == Character.FORMAT || type == Character.LINE_SEPARATOR || type == Character.PARAGRAPH_SEPARATOR) {
+              if (type == Character.CONTROL
+                  || type == Character.FORMAT
+                  || type == Character.LINE_SEPARATOR
+                  || type == Character.PARAGRAPH_SEPARATOR) {
                 fit.append("\\u{").append(Integer.toHexString(c)).append('}');
               } else {
                 fit.appendCodePoint(c);

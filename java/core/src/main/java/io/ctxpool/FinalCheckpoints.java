@@ -2,7 +2,10 @@ package io.ctxpool;
 
 import org.jspecify.annotations.Nullable;
 
-/** The shutdown hook that takes a runtime's final checkpoints and waits for its asynchronous ones, and the wait for the former in a close. */
+/**
+ * The shutdown hook that takes a runtime's final checkpoints and waits for its asynchronous ones,
+ * and the wait for the former in a close.
+ */
 final class FinalCheckpoints {
   private final long runtime;
   private volatile @Nullable Thread hook;

@@ -119,7 +119,7 @@ public final class Health {
             cusolver(),
             cudnn(),
             nccl(),
- checkpointProblems.isEmpty() ? "" : ", " + checkpointProblems);
+            checkpointProblems.isEmpty() ? "" : ", " + checkpointProblems);
   }
 
   private static Optional<String> ifAny(String text) {

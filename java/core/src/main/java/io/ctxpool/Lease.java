@@ -5,7 +5,8 @@ import java.lang.ref.Reference;
 import java.util.Objects;
 
 /**
- * A context for one unit of work. It may be passed to another thread, and no checkpoint falls in the middle of it. Nothing is undone if its work fails halfway: see {@link #step}.
+ * A context for one unit of work. It may be passed to another thread, and no checkpoint falls in
+ * the middle of it. Nothing is undone if its work fails halfway: see {@link #step}.
  *
  * <p>One that is never closed comes back once it is unreachable, and is logged as a leak.
  */

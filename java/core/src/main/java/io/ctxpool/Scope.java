@@ -224,7 +224,8 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /**
    * As {@link #checkpoint(Path)}, but returns once the snapshot is taken, after waiting for this
-   * scope's previous checkpoint. The future completes when the data is durable; cancelling it stops nothing. A JVM that exits waits for it, for the {@code cutTimeout} setting at most.
+   * scope's previous checkpoint. The future completes when the data is durable; cancelling it stops
+   * nothing. A JVM that exits waits for it, for the {@code cutTimeout} setting at most.
    */
   public CompletableFuture<CheckpointResult> checkpointAsync(Path directory) {
     return checkpointAsync(directory, CheckpointOptions.DEFAULTS);

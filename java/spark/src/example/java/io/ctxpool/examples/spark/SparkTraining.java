@@ -102,13 +102,15 @@ public final class SparkTraining {
     while (steps.done < STEPS) {
       Digits batch = share.slice(steps.done * BATCH, BATCH);
       float[] features = batch.features();
-      task.acquire().step(ctx -> {
-        ctx.upload(x, features);
-        ctx.upload(y, batch.targets());
-        ctx.blas().gemm(x, x, xx, addTransposed);
-        ctx.blas().gemm(x, y, xy, addTransposed);
-        steps.done++;
-      });
+      task.acquire()
+          .step(
+              ctx -> {
+                ctx.upload(x, features);
+                ctx.upload(y, batch.targets());
+                ctx.blas().gemm(x, x, xx, addTransposed);
+                ctx.blas().gemm(x, y, xy, addTransposed);
+                steps.done++;
+              });
       String saved = steps.done % STEPS_PER_CHECKPOINT == 0 ? ", set " + checkpoints.save() : "";
       log.call("partition %d: step %d%s".formatted(partition, steps.done, saved));
     }
