@@ -25,6 +25,7 @@ use crate::prefix::{ByPrefix, PrefixMap, check_name};
 use crate::store::io::{Aligned, PIECE};
 use crate::store::manifest::ShardRecord;
 use crate::store::model::ModelFile;
+use crate::store::model::floats::{Conversion, ConvertingReader};
 use crate::store::shard::ShardReader;
 use crate::stream::Marks;
 
@@ -58,6 +59,8 @@ pub(super) enum JobInput<'a> {
     Plain {
         file: &'a ModelFile,
         offset: u64,
+        /// With one, the job's parts count bytes of the new type.
+        conversion: Option<Conversion>,
     },
 }
 
@@ -82,13 +85,17 @@ impl ReadJob<'_> {
                 let mut reader = ShardReader::open(generation, record, scratch)?;
                 Box::new(move |into| reader.read(into))
             }
-            JobInput::Plain { file, mut offset } => {
-                let end = offset + self.bytes();
+            JobInput::Plain { file, offset, conversion } => {
+                let mut converting = conversion.map(|it| ConvertingReader::new(file, offset, it));
+                let (mut done, bytes) = (0, self.bytes());
                 Box::new(move |into| {
-                    let count = (end - offset).min(into.len() as u64) as usize;
-                    file.read(&mut into[..count], offset)?;
-                    offset += count as u64;
-                    if offset == end {
+                    let count = (bytes - done).min(into.len() as u64) as usize;
+                    match &mut converting {
+                        Some(reader) => reader.read(&mut into[..count])?,
+                        None => file.read(&mut into[..count], offset + done)?,
+                    }
+                    done += count as u64;
+                    if done == bytes {
                         file.check_unwritten()?;
                     }
                     Ok(count)

@@ -10,6 +10,7 @@ mod filling;
 mod history;
 mod idle;
 mod layout;
+mod load;
 mod loader;
 mod locks;
 mod options;
@@ -42,7 +43,7 @@ pub use crate::store::verify::{Damage, Verification, VerifyOptions, verify, veri
 pub(crate) use engine::Engine;
 #[cfg(feature = "grpc")]
 pub(crate) use options::Requester;
-pub use options::{CheckpointOptions, RestoreOptions, SuspendLevel, SuspendOptions};
+pub use options::{CheckpointOptions, LoadOptions, RestoreOptions, SuspendLevel, SuspendOptions};
 pub use results::{CheckpointResult, PendingCheckpoint, RestoreResult, SnapshotTier};
 pub use schedule::PeriodicCheckpoints;
 pub use states::Checkpointable;

@@ -1,4 +1,4 @@
-//! The rarer choices of a checkpoint, a restore and a suspension.
+//! The rarer choices of a checkpoint, a restore, a load and a suspension.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Progress;
+use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::store::fs::Access;
+use crate::store::model::floats::Conversion;
 
 /// How many generations a directory keeps, unless told otherwise.
 pub(super) const RETAINED: usize = 2;
@@ -240,6 +242,41 @@ impl RestoreOptions {
     /// twice. By default, all that is spare.
     pub fn staging_limit(self, bytes: u64) -> Self {
         Self { staging_limit: Some(bytes), ..self }
+    }
+}
+
+/// Which of a model's tensors to load, and as what.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    pub(crate) control: Control,
+    pub(crate) tensors: Option<Vec<String>>,
+    pub(crate) floats: Option<DType>,
+}
+
+impl LoadOptions {
+    waiting_options!();
+    progress_option!();
+
+    /// Loads only these: each a tensor's name, or the start of names followed by `*`. One that matches nothing
+    /// fails the load.
+    pub fn tensors(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { tensors: Some(patterns.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Converts every `F32`, `F16` and `BF16` tensor to this one of those types, rounding to the nearest. A finite
+    /// value that would become infinite fails the load.
+    pub fn floats_as(self, dtype: DType) -> Self {
+        Self { floats: Some(dtype), ..self }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let is_empty = self.tensors.as_ref().is_some_and(Vec::is_empty);
+        ensure!(!is_empty, InvalidArgument, "the list of tensors to load is empty");
+        if let Some(dtype) = self.floats {
+            let is_known = Conversion::TYPES.contains(&dtype);
+            ensure!(is_known, InvalidArgument, "a load converts to F32, F16 or BF16, not {dtype}");
+        }
+        Ok(())
     }
 }
 

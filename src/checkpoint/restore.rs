@@ -1,6 +1,5 @@
-//! Bringing a generation back, and loading someone else's model, by way of [`super::filling`].
+//! Bringing a generation back, by way of [`super::filling`].
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
@@ -9,7 +8,6 @@ use super::filling::Filling;
 use super::history::{Base, Standing};
 use super::layout::Layout;
 use super::loader::{JobInput, ReadJob, Wanted};
-use super::options::Control;
 use super::{RestoreOptions, RestoreResult};
 use crate::compute::KernelSource;
 use crate::error::{Error, ErrorKind, Result, ensure};
@@ -17,11 +15,7 @@ use crate::memory::{Buffer, Overwriter};
 use crate::store::claim::claimant;
 use crate::store::directory::Held;
 use crate::store::manifest::{BufferRecord, KernelRecord, Source};
-use crate::store::model::Model;
 use crate::store::shard;
-
-/// How much of a model's file one thread reads in one go.
-const JOB_BYTES: u64 = 32 << 20;
 
 impl Engine {
     /// `None` if nothing was ever committed to the directory.
@@ -124,58 +118,5 @@ impl Engine {
         let (layout, spared) = (Layout::adopt(manifest, stamps), Default::default());
         history.remember(Base { root: held.root.clone(), number: held.number, layout, spared });
         Ok(Some(result))
-    }
-
-    /// Returns the buffers by their names in the files.
-    pub fn load(
-        &self,
-        prefix: &str,
-        path: &Path,
-        device: usize,
-        control: &Control,
-    ) -> Result<BTreeMap<String, Buffer>> {
-        self.memory.device(device)?;
-        self.gate().check_may_cut()?;
-        let scope = self.scope(prefix)?;
-        let model = Model::open(path)?;
-        let (mut wanted, mut jobs) = (Vec::new(), Vec::<ReadJob>::new());
-        for file in &model.files {
-            // Where in the file the last job began and has got to.
-            let mut open = None;
-            for (start, tensor) in &file.tensors {
-                for offset in (0..tensor.bytes).step_by(JOB_BYTES as usize) {
-                    let (at, bytes) = (start + offset, JOB_BYTES.min(tensor.bytes - offset));
-                    let has_room = |&(began, end): &(u64, u64)| end == at && at + bytes - began <= JOB_BYTES;
-                    let (began, _) = open.filter(has_room).unwrap_or_else(|| {
-                        jobs.push(ReadJob { input: JobInput::Plain { file, offset: at }, parts: Vec::new() });
-                        (at, at)
-                    });
-                    open = Some((began, at + bytes));
-                    jobs.last_mut().expect("one is open").parts.push((Some(wanted.len()), offset, bytes));
-                }
-                let (name, dtype, shape) = (&tensor.name, tensor.dtype, &tensor.shape);
-                wanted.push(Wanted { name, dtype, shape, device, address: None });
-            }
-        }
-
-        let mut lock = Some(self.lock_awake(&scope, control)?);
-        let (wanted, jobs, by, in_the_files) = (&wanted[..], &jobs[..], Overwriter::Load, &|error| error);
-        let filling = Filling {
-            engine: self,
-            scope: &scope,
-            wanted,
-            jobs,
-            by,
-            staging_limit: u64::MAX,
-            control,
-            in_the_files,
-            check_read: &|| model.check_one_version(),
-        };
-        let mut filled = filling.run(&mut lock)?;
-        if filled.quiesced.is_some() {
-            self.torn().clear_failed_load(prefix);
-        }
-        scope.metadata.lock().extend(model.files.iter().flat_map(|file| file.metadata.clone()));
-        Ok(wanted.iter().map(|it| it.name.to_owned()).zip(filled.buffers.drain(..)).collect())
     }
 }

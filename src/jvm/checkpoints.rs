@@ -17,8 +17,8 @@ use super::events::{Event, post};
 use super::handles::{Table, input_by_handle};
 use super::runtime::Hosted;
 use crate::checkpoint::{
-    self, ArmedCheckpoint, CheckpointOptions, CheckpointResult, Checkpointable, PendingCheckpoint,
-    PeriodicCheckpoints, Progress, RestoreOptions, SuspendLevel, SuspendOptions,
+    self, ArmedCheckpoint, CheckpointOptions, CheckpointResult, Checkpointable, LoadOptions,
+    PendingCheckpoint, PeriodicCheckpoints, Progress, RestoreOptions, SuspendLevel, SuspendOptions,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, err};
 use crate::gate::{Caller, Gate};
@@ -258,9 +258,16 @@ natives! { NativeCheckpoints;
         having_waited(|| scope.unregister(&name))
     }
 
-    plain fn load[env](caller: u64, operation: Object, scope: Scope, path: String, device: i32) -> Vec<i64> {
-        let (control, device) = (RestoreOptions::new().give_up_if(interrupted(env, operation)?).control, device_index(device)?);
-        let loaded = acting_for(caller, || scope.engine()?.load(scope.prefix(), path.as_ref(), device, &control))?;
+    /// No `tensors` means all of them. `numbers` are the timeout and the type's ordinal, each negative for none.
+    plain fn load[env](caller: u64, operation: Object, scope: Scope, path: String, device: i32, tensors: Vec<String>, numbers: Vec<i64>, progress: Object) -> Vec<i64> {
+        let (mut options, device) = (LoadOptions::new().give_up_if(interrupted(env, operation)?), device_index(device)?);
+        options.control.timeout = Input::from_java(env, numbers[0])?;
+        options.floats = (numbers[1] >= 0).then(|| Input::from_java(env, numbers[1] as i32)).transpose()?;
+        options.tensors = Some(tensors).filter(|tensors| !tensors.is_empty());
+        if !progress.is_null() {
+            options = options.progress(Callbacks::new(env, progress, &scope)?.listener());
+        }
+        let loaded = acting_for(caller, || scope.load_with(path, device, &options))?;
         Ok(loaded.into_values().map(|buffer| BUFFERS.insert(buffer) as i64).collect())
     }
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::{Runtime, Scope};
 use crate::checkpoint::{
     ArmedCheckpoint, CheckpointOptions, CheckpointResult, CheckpointStats, Checkpointable, Engine,
-    PendingCheckpoint, PeriodicCheckpoints, RestoreOptions, RestoreResult, SuspendLevel, SuspendOptions,
-    nothing_committed,
+    LoadOptions, PendingCheckpoint, PeriodicCheckpoints, RestoreOptions, RestoreResult, SuspendLevel,
+    SuspendOptions, nothing_committed,
 };
 use crate::error::Result;
 use crate::memory::Buffer;
@@ -152,7 +152,17 @@ impl Scope {
     /// Reads a safetensors file, or a sharded model by its index or its folder, into named buffers: all of it or
     /// none. Missing buffers are made on `device`, and those of the same name are overwritten in place.
     pub fn load(&self, path: impl AsRef<Path>, device: usize) -> Result<BTreeMap<String, Buffer>> {
-        self.engine()?.load(self.prefix(), path.as_ref(), device, &Default::default())
+        self.load_with(path, device, &LoadOptions::new())
+    }
+
+    /// [`load`](Self::load) with options.
+    pub fn load_with(
+        &self,
+        path: impl AsRef<Path>,
+        device: usize,
+        options: &LoadOptions,
+    ) -> Result<BTreeMap<String, Buffer>> {
+        self.engine()?.load(self.prefix(), path.as_ref(), device, options)
     }
 
     /// Writes this scope's named buffers, each whole and all from one moment, as one safetensors file.

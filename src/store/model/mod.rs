@@ -2,6 +2,8 @@
 //!
 //! Such files have no checksums, and may be replaced at any time. So each is opened once, and read through that handle.
 
+mod choice;
+pub(crate) mod floats;
 mod folder;
 pub(super) mod index;
 

@@ -6,6 +6,7 @@ mod directories;
 mod fencing;
 mod folders;
 mod format;
+mod loading;
 mod models;
 mod processes;
 mod restoring;

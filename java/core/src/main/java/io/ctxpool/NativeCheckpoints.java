@@ -82,7 +82,7 @@ final class NativeCheckpoints {
 
   static native boolean unregister(long scope, String name);
 
-  static native long[] load(long caller, Operation operation, long scope, String path, int device);
+  static native long[] load(long caller, Operation operation, long scope, String path, int device, String[] tensors, long[] numbers, @Nullable Callbacks progress);
 
   static native void export(
       long caller,

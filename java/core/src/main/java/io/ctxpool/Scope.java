@@ -391,10 +391,16 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * @return the buffers, by their names in the files
    */
   public Map<String, DeviceBuffer> load(Path model, int device) {
+    return load(model, device, LoadOptions.DEFAULTS);
+  }
+
+  /** As {@link #load(Path, int)}, with options. */
+  public Map<String, DeviceBuffer> load(Path model, int device, LoadOptions options) {
     String path = NativeCheckpoints.path(model);
+    Callbacks progress = Callbacks.ofListener(options.progress);
     return byLocalName(
         Operation.cut(
-            runtime(), op -> NativeCheckpoints.load(op.caller, op, scopeHandle, path, device)));
+            runtime(), op -> NativeCheckpoints.load(op.caller, op, scopeHandle, path, device, options.tensors, options.numbers, progress)));
   }
 
   /**

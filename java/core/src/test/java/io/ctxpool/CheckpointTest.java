@@ -322,6 +322,35 @@ class CheckpointTest {
   }
 
   @Test
+  void aLoadTakesChosenTensorsAsAnotherType() {
+    DeviceBuffer floats = gpu.allocate("a/encoder.w", 0, DType.F32, 2);
+    try (Lease ctx = pool.acquire()) {
+      ctx.upload(floats, new float[] {1f, -2.5f});
+    }
+    put("a/encoder.steps", 7);
+    put("a/head", 3);
+    gpu.scope("a").export(dir.resolve("model.safetensors"));
+    List<Long> totals = new CopyOnWriteArrayList<>();
+    LoadOptions.Builder options =
+        LoadOptions.builder().tensors("encoder.*").floatsAs(DType.BF16).progress((done, total) -> totals.add(total));
+    Map<String, DeviceBuffer> loaded = gpu.scope("c").load(dir, 0, options.build());
+    assertEquals(List.of("encoder.steps", "encoder.w"), List.copyOf(loaded.keySet()));
+    assertArrayEquals(new int[] {7}, read(loaded.get("encoder.steps")));
+    short[] bits = new short[2];
+    try (Lease ctx = pool.acquire()) {
+      ctx.download(loaded.get("encoder.w"), bits);
+    }
+    assertArrayEquals(new short[] {0x3f80, (short) 0xc020}, bits);
+    assertEquals(8, totals.get(0));
+
+    LoadOptions slip = options.tensors("encoder").build();
+    assertFails(CheckpointException.class, "encoder.steps", () -> gpu.load(dir, 0, slip));
+    LoadOptions integers = options.floatsAs(DType.I8).build();
+    assertFails(IllegalArgumentException.class, "not I8", () -> gpu.load(dir, 0, integers));
+    assertFails(IllegalArgumentException.class, "empty", options::tensors);
+  }
+
+  @Test
   void callersWaitWhileSuspendedOrResumeOnDemand() throws Exception {
     DeviceBuffer buffer = put("w", 1, 2);
     gpu.suspend(SuspendLevel.MEMORY);
