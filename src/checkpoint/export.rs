@@ -1,7 +1,6 @@
 //! A scope's buffers as one safetensors file, for other tools.
 
 use std::path::Path;
-use std::time::Duration;
 
 use super::CheckpointOptions;
 use super::engine::Engine;
@@ -9,36 +8,19 @@ use super::quiesce::Intent;
 use super::results::ProgressTracker;
 use super::snapshot::Snapshot;
 use crate::backend::Span;
-use crate::error::{Result, ensure, err};
+use crate::error::Result;
 use crate::memory::Gather;
-use crate::store::fs::{self, File, Lock};
+use crate::store::draft;
 use crate::store::io::Output;
 use crate::store::safetensors::{self, Metadata, Tensor};
-use crate::store::typed::check_is_local;
 
 impl Engine {
     /// Replaces `path` in one step, or leaves it as it was.
     pub fn export(&self, prefix: &str, path: &Path, options: &CheckpointOptions) -> Result<()> {
-        let folder = path.parent().filter(|_| path.file_name().is_some());
-        let folder = folder.ok_or_else(|| err!(InvalidArgument, "{path:?} does not name a file"))?;
-        let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-        let is_dir = fs::is_dir(path).unwrap_or(false);
-        ensure!(!is_dir, InvalidArgument, "{} is a directory; name the file to write", path.display());
-        check_is_local(folder)?;
-        fs::create_dirs(folder, options.access())?;
-
-        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-        let stem = format!(".ctxpool-export-{:08x}-", crc_fast::crc32_iscsi(name));
-        let _exporting = clear_drafts(folder, &stem);
-        let draft = folder.join(format!("{stem}{:016x}", rand::random::<u64>()));
-        let outcome = self.write_export(prefix, &draft, &options.afresh()).and_then(|()| {
-            if options.owner_only.is_none() {
-                fs::copy_permissions(path, &draft)?;
-            }
-            Ok(fs::rename(&draft, path)?)
-        });
-        outcome.inspect_err(|_| _ = fs::remove_file(&draft))?;
-        Ok(fs::sync_dir(folder)?)
+        let keeps_permissions = options.owner_only.is_none();
+        draft::replace(path, options.access(), keeps_permissions, |draft| {
+            self.write_export(prefix, draft, &options.afresh())
+        })
     }
 
     /// What the models that were loaded into a scope said of themselves. Of an inner scope's, only the other names of
@@ -89,13 +71,10 @@ impl Engine {
         )?;
         let _quiesced = (snapshot.tier(&gathers) == super::SnapshotTier::WriteThrough).then_some(quiesced);
 
-        let tensors = buffers.iter().map(|it| Tensor {
-            name: it.name.to_string(),
-            dtype: it.dtype,
-            shape: it.shape.clone(),
-            bytes: it.bytes,
-        });
-        let header = safetensors::render(&tensors.collect::<Vec<_>>(), self.metadata(prefix))?;
+        let header = safetensors::render(
+            &buffers.iter().map(|it| Tensor::from(&**it)).collect::<Vec<_>>(),
+            self.metadata(prefix),
+        )?;
         let tracker = ProgressTracker::new(
             &options.control,
             self.gate(),
@@ -113,21 +92,4 @@ impl Engine {
         drop((snapshot, _quiesced));
         output.finish()
     }
-}
-
-/// Removes what killed exports to one path have left, as far as it can. Exports share a lock on their folder,
-/// which this returns, so drafts are known to be dead only when nobody holds it.
-fn clear_drafts(folder: &Path, stem: &str) -> Option<Lock> {
-    let lock = |exclusive| File::open_dir(folder).and_then(|folder| folder.try_lock(exclusive)).ok();
-    if let Some(_alone) = lock(true)? {
-        let names = fs::list(folder).unwrap_or_default();
-        names.iter().filter(|it| it.starts_with(stem)).for_each(|it| _ = fs::remove_file(&folder.join(it)));
-    }
-    for _ in 0..200 {
-        match lock(false)? {
-            None => std::thread::sleep(Duration::from_millis(5)),
-            shared => return shared,
-        }
-    }
-    None
 }

@@ -40,6 +40,13 @@ pub(super) fn command() -> Command {
             Command::new("doctor").about("Check this machine's GPUs and libraries, and say what to fix"),
             on_disk("inspect", "Describe a checkpoint, from its manifest"),
             on_disk("verify", "Read all of a checkpoint and check it against its checksums"),
+            on_disk("export", "Write a checkpoint's buffers as one safetensors file").arg(
+                Arg::new("file")
+                    .value_name("FILE")
+                    .required(true)
+                    .value_parser(value_parser!(PathBuf))
+                    .help("The file to write, or to replace in one step"),
+            ),
             remote("status", "Show a process's health, and who holds its contexts")
                 .mut_arg("timeout", |timeout| timeout.default_value("10s")),
             remote("checkpoint", "Have a process write a checkpoint").args(&in_process).args([

@@ -1,4 +1,4 @@
-//! `inspect` and `verify`, which need nothing but the checkpoint's files.
+//! `inspect`, `verify` and `export`, which need nothing but the checkpoint's files.
 
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -11,6 +11,7 @@ use super::{Exit, Outcome, Report};
 use crate::checkpoint::description::{self, Inspection};
 use crate::checkpoint::{self, Generation, VerifyOptions, nothing_committed};
 use crate::error::Bytes;
+use crate::store::export::{self, Unexported};
 
 /// The directory and the generation that were named. With none named, the newest may change meanwhile.
 fn named(arguments: &ArgMatches) -> (&Path, Option<u64>) {
@@ -123,4 +124,20 @@ pub(super) fn verify(arguments: &ArgMatches) -> Outcome {
         "damage": damage.collect::<Value>(),
     });
     Ok(Report { text, json, exit: Exit::healthy_if(whole) })
+}
+
+pub(super) fn export(arguments: &ArgMatches) -> Outcome {
+    let (directory, wanted) = named(arguments);
+    let (file, bar) =
+        (arguments.get_one::<PathBuf>("file").expect("clap requires it"), Bar::new("exporting"));
+    let exported = export::export(directory, wanted, file, &|it| bar.show(it.done_bytes, it.total_bytes));
+    let Generation { number, buffers, bytes, .. } = exported.map_err(|failure| match failure {
+        Unexported::Damaged(error) => Exit::Unhealthy.because(error),
+        Unexported::Other(error) => classify(error, directory, wanted),
+    })?;
+    let contents = text::contents(buffers as u64, bytes);
+    let text = Page::of(&format!("Wrote generation {number} to {}: {contents}", file.display()));
+    let json =
+        json!({ "generation": number, "file": file.to_string_lossy(), "buffers": buffers, "bytes": bytes });
+    Ok(Report { text, json, exit: Exit::Done })
 }

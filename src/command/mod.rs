@@ -71,6 +71,7 @@ pub fn main() -> ExitCode {
         "doctor" => doctor::run(),
         "inspect" => files::inspect(arguments),
         "verify" => files::verify(arguments),
+        "export" => files::export(arguments),
         _ => remote::run(name, arguments),
     };
     let Report { text, json, mut exit } = outcome.unwrap_or_else(|Failure { message, exit }| {

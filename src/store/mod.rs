@@ -11,6 +11,9 @@ pub(crate) mod claim;
 #[cfg(any(feature = "cli", feature = "testing"))]
 pub(crate) mod description;
 pub(crate) mod directory;
+pub(crate) mod draft;
+#[cfg(feature = "cli")]
+pub(crate) mod export;
 pub(crate) mod fs;
 pub(crate) mod inspect;
 pub(crate) mod io;

@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 
 use super::fs::File;
 use super::io::BLOCK;
-use super::manifest::{bounded_shape, dtype_name, to_json};
+use super::manifest::{BufferRecord, bounded_shape, dtype_name, to_json};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
 use crate::prefix::check_name;
@@ -31,6 +31,12 @@ pub(crate) struct Tensor {
     pub dtype: DType,
     pub shape: Vec<u64>,
     pub bytes: u64,
+}
+
+impl From<&BufferRecord> for Tensor {
+    fn from(it: &BufferRecord) -> Tensor {
+        Tensor { name: it.name.to_string(), dtype: it.dtype, shape: it.shape.clone(), bytes: it.bytes }
+    }
 }
 
 /// What a file says of itself. Python's `save_model` lists a tied tensor's other names here, each with the stored one.

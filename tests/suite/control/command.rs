@@ -67,6 +67,61 @@ fn exit_codes_tell_a_whole_checkpoint_from_a_damaged_and_a_missing_one() {
 }
 
 #[test]
+fn export_writes_the_file_that_the_scope_would_have() {
+    let (gpu, folder) =
+        (Runtime::builder().backend(Backend::Host).open().unwrap(), tempfile::tempdir().unwrap());
+    let [directory, own, file] =
+        ["run", "own", "out/model"].map(|it| format!("{}/{it}", folder.path().display()));
+    let pool = gpu.limited_pool(1, 1).unwrap();
+    let buffers = [
+        ("large", DType::F32, 17 << 20),
+        (UNRULY, DType::U8, 3),
+        ("none", DType::F16, 0),
+        ("z", DType::I64, 70_001),
+    ];
+    for (name, dtype, count) in buffers {
+        let buffer = gpu.allocate(name, 0, dtype, &[count]).unwrap();
+        let period: Vec<u8> = (1..=251).collect();
+        let bytes = period.repeat(buffer.size_bytes() as usize / 251 + 1);
+        pool.acquire(&ctxpool::Owner::this_thread())
+            .unwrap()
+            .upload(&buffer, &bytes[..buffer.size_bytes() as usize])
+            .unwrap();
+    }
+    gpu.checkpoint(&directory).unwrap();
+    gpu.export(&own).unwrap();
+    gpu.allocate("later", 0, DType::U8, &[1]).unwrap();
+    gpu.checkpoint(&directory).unwrap();
+
+    assert_eq!(run(&["export", &directory, &file, "--json"]).json(0)["buffers"], 5);
+    run(&["export", &directory, &file, "--generation", "1"]).expect(0, &["generation 1", "4 buffers"]);
+    assert!(std::fs::read(&file).unwrap() == std::fs::read(&own).unwrap());
+    assert_eq!(
+        std::fs::metadata(&file).unwrap().permissions(),
+        std::fs::metadata(&own).unwrap().permissions()
+    );
+}
+
+#[test]
+fn an_export_that_fails_says_why_and_replaces_nothing() {
+    let ((_folder, path, generation), elsewhere) = (saved(), tempfile::tempdir().unwrap());
+    let file = format!("{}/model.safetensors", elsewhere.path().display());
+    std::fs::write(&file, "old").unwrap();
+    let shard = generation.join("shard-00000001-00000.safetensors");
+    run(&["export", &path, shard.to_str().unwrap()]).expect(1, &["part of a checkpoint"]);
+    run(&["export", &path, &path]).expect(1, &["is a directory"]);
+    run(&["export", &path, "s3://bucket/model.safetensors"]).expect(1, &["not a URL"]);
+    run(&["export", &path, &file, "--generation", "9"]).expect(4, &["no generation 9"]);
+
+    let mut bytes = std::fs::read(&shard).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    std::fs::write(&shard, bytes).unwrap();
+    run(&["export", &path, &file]).expect(3, &["is damaged"]);
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), "old");
+    assert_eq!(elsewhere.path().read_dir().unwrap().count(), 1);
+}
+
+#[test]
 fn a_terminal_gets_a_progress_bar() {
     let (_folder, path, _) = saved();
     let (mut ours, mut theirs) = (0, 0);

@@ -1,0 +1,109 @@
+//! A generation's buffers as one safetensors file, with no device.
+
+use std::cmp::Reverse;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::directory::{Held, MANIFEST};
+use super::fs::{self, Access, File};
+use super::inspect::{Generation, summarise};
+use super::io::Aligned;
+use super::manifest::{BufferRecord, Manifest, ShardRecord};
+use super::safetensors::{self, Tensor};
+use super::shard::{self, ShardReader};
+use super::{Progress, draft};
+use crate::error::{Error, Result};
+use crate::parallel;
+
+/// Why an export failed.
+pub(crate) enum Unexported {
+    /// The generation's shards could not be read, or failed their checks.
+    Damaged(Error),
+    Other(Error),
+}
+
+impl From<Error> for Unexported {
+    fn from(error: Error) -> Self {
+        Unexported::Other(error)
+    }
+}
+
+/// Checks every byte on the way. A new file is as private as the checkpoint, and one that is replaced keeps its
+/// permissions.
+pub(crate) fn export(
+    directory: &Path,
+    generation: Option<u64>,
+    path: &Path,
+    listener: &(dyn Fn(Progress) + Sync),
+) -> Result<Generation, Unexported> {
+    let held = Held::require(directory, generation)?;
+    let manifest = held.manifest()?;
+    // Sizes first, so that no disk is taken on the word of a manifest that claims more than is there.
+    for record in &manifest.shards {
+        shard::check_size(&held.path, record).map_err(Unexported::Damaged)?;
+    }
+    let access = Access::of(&fs::stat(&held.path.join(MANIFEST)).map_err(Error::from)?);
+    let (header, starts) = lay_out(&manifest)?;
+    let summary = summarise(held.number, held.path.clone(), &manifest);
+    let (done, is_damaged) = (Mutex::new(0), AtomicBool::new(false));
+    let outcome = draft::replace(path, access, true, |draft| {
+        let file = File::create(draft, access)?;
+        file.allocate(header.len() as u64 + summary.bytes)?;
+        file.write(&header, 0)?;
+        parallel::map(&manifest.shards, |scratch, record| {
+            let mut written = Ok(());
+            let read = scatter(&held.path, record, scratch, |buffer, offset, data| {
+                written = file.write(data, starts[buffer] + offset).map_err(Error::from);
+                written.clone()
+            });
+            written?;
+            read.inspect_err(|_| is_damaged.store(true, Relaxed))?;
+            let mut done = done.lock();
+            *done += record.data_bytes();
+            Progress { done_bytes: *done, total_bytes: summary.bytes }.tell(listener);
+            Ok(())
+        })?;
+        Ok(file.sync()?)
+    });
+    outcome.map_err(if is_damaged.into_inner() { Unexported::Damaged } else { Unexported::Other })?;
+    Ok(summary)
+}
+
+/// The file's header, and where each of the manifest's buffers starts. Wide types go first, so that each tensor is
+/// aligned for its own.
+fn lay_out(manifest: &Manifest) -> Result<(Vec<u8>, Vec<u64>)> {
+    let mut order: Vec<(usize, &BufferRecord)> = manifest.buffers.iter().enumerate().collect();
+    order.sort_by_key(|(_, it)| (Reverse(it.dtype.size()), &it.name));
+    let tensors: Vec<Tensor> = order.iter().map(|(_, it)| Tensor::from(*it)).collect();
+    let header = safetensors::render(&tensors, manifest.metadata.clone())?;
+    let (mut starts, mut end) = (vec![0; order.len()], header.len() as u64);
+    for (index, buffer) in order {
+        starts[index] = end;
+        end += buffer.bytes;
+    }
+    Ok((header, starts))
+}
+
+/// Reads a shard, and hands over each run of its data with its buffer's index and its offset in that buffer.
+fn scatter(
+    generation: &Path,
+    record: &ShardRecord,
+    scratch: &mut Aligned,
+    mut each: impl FnMut(usize, u64, &[u8]) -> Result<()>,
+) -> Result<()> {
+    let (mut at, mut done) = (0, 0);
+    ShardReader::open(generation, record, scratch)?.drain(scratch, |mut piece| {
+        while !piece.is_empty() {
+            let part = &record.parts[at];
+            let (run, rest) = piece.split_at((part.bytes - done).min(piece.len() as u64) as usize);
+            each(part.index, part.offset + done, run)?;
+            (piece, done) = (rest, done + run.len() as u64);
+            if done == part.bytes {
+                (at, done) = (at + 1, 0);
+            }
+        }
+        Ok(())
+    })
+}
