@@ -34,7 +34,7 @@ impl Engine {
     ) -> Result<()> {
         let options = &options.afresh();
         let _lock = self.lock(scope, &options.control)?;
-        let (writer, previous) = self.open_writer(scope, directory, options)?;
+        let (writer, previous) = self.open_writer(scope, directory, options, options.overwrite)?;
         writer.rehearse()?;
         claim(scope, &writer, previous, options)
     }
@@ -52,7 +52,10 @@ impl Engine {
             Checkpoint,
             "this scope's final checkpoint has been asked for, and none may follow it"
         );
-        let (writer, previous) = self.open_writer(scope, directory, options)?;
+        // A series keeps its options for life, and its `overwrite` was never meant for its own replacement.
+        let is_attended = matches!(requester, Requester::Program | Requester::Operator { .. });
+        let (writer, previous) =
+            self.open_writer(scope, directory, options, options.overwrite && is_attended)?;
         ensure!(
             requester != Requester::Operator { continuing: true } || previous.is_some(),
             Checkpoint,
@@ -74,6 +77,7 @@ impl Engine {
         scope: &ScopeState,
         directory: &Path,
         options: &CheckpointOptions,
+        may_take_back: bool,
     ) -> Result<(Writer, Option<Id>)> {
         options.validate()?;
         let standing = |root: &Path| scope.history.lock().standing.get(root).copied();
@@ -105,10 +109,10 @@ impl Engine {
             writer.access = chosen.or_else(|| writer.last_access()).unwrap_or(writer.access);
         }
         ensure!(
-            !is_fenced || options.overwrite,
+            !is_fenced || may_take_back,
             Checkpoint,
             "a newer writer has claimed {}, so this scope may no longer save there. If that was not its \
-             replacement, restore from it, use another directory, or set the overwrite option",
+             replacement, restore from it, use another directory, or call checkpoint with the overwrite option",
             writer.root.display()
         );
         let previous = writer.check_lineage(|id| scope.history.lock().known.contains(&id), replacing);

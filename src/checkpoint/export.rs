@@ -12,7 +12,8 @@ use crate::error::Result;
 use crate::memory::Gather;
 use crate::store::draft;
 use crate::store::io::Output;
-use crate::store::safetensors::{self, Metadata, Tensor};
+use crate::store::metadata::{self, ByScope};
+use crate::store::safetensors::{self, Tensor};
 
 impl Engine {
     /// Replaces `path` in one step, or leaves it as it was.
@@ -23,22 +24,10 @@ impl Engine {
         })
     }
 
-    /// What the models that were loaded into a scope said of themselves. Of an inner scope's, only the other names of
-    /// tied tensors still mean anything. A name that has become a buffer of its own is no longer tied.
-    pub(super) fn metadata(&self, prefix: &str) -> Metadata {
-        let is_buffer = |name: &str| self.memory.shared.names.get(&format!("{prefix}{name}")).is_some();
-        let mut all = Metadata::new();
-        for scope in self.scopes_under(prefix) {
-            let inner = &scope.prefix[prefix.len()..];
-            for (key, value) in &*scope.metadata.lock() {
-                let (key, value) = (format!("{inner}{key}"), format!("{inner}{value}"));
-                let is_tie = is_buffer(&value);
-                if (is_tie && !is_buffer(&key)) || (!is_tie && inner.is_empty()) {
-                    all.insert(key, value);
-                }
-            }
-        }
-        all
+    pub(super) fn metadata(&self, prefix: &str) -> ByScope {
+        let scopes = self.scopes_under(prefix);
+        let all = scopes.iter().map(|it| (it.prefix[prefix.len()..].to_owned(), it.metadata.lock().clone()));
+        all.filter(|(_, metadata)| !metadata.is_empty()).collect()
     }
 
     fn write_export(&self, prefix: &str, path: &Path, options: &CheckpointOptions) -> Result<()> {
@@ -71,10 +60,10 @@ impl Engine {
         )?;
         let _quiesced = (snapshot.tier(&gathers) == super::SnapshotTier::WriteThrough).then_some(quiesced);
 
-        let header = safetensors::render(
-            &buffers.iter().map(|it| Tensor::from(&**it)).collect::<Vec<_>>(),
-            self.metadata(prefix),
-        )?;
+        let is_buffer = |name: &str| self.memory.shared.names.get(&format!("{prefix}{name}")).is_some();
+        let metadata = metadata::flatten(&self.metadata(prefix), is_buffer);
+        let header =
+            safetensors::render(&buffers.iter().map(|it| Tensor::from(&**it)).collect::<Vec<_>>(), metadata)?;
         let tracker = ProgressTracker::new(
             &options.control,
             self.gate(),

@@ -53,7 +53,12 @@ impl Engine {
         if filled.quiesced.is_some() && options.tensors.is_none() {
             self.torn().clear_failed_load(prefix);
         }
-        scope.metadata.lock().extend(model.files.iter().flat_map(|file| file.metadata.clone()));
+        let is_alone = self.memory.shared.names.under(prefix).len() == wanted.len();
+        let mut metadata = scope.metadata.lock();
+        if is_alone {
+            metadata.clear();
+        }
+        metadata.extend(model.files.iter().flat_map(|file| file.metadata.clone()));
         Ok(wanted.iter().map(|it| it.name.to_owned()).zip(filled.buffers.drain(..)).collect())
     }
 }

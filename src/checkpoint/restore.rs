@@ -12,6 +12,7 @@ use super::{RestoreOptions, RestoreResult};
 use crate::compute::KernelSource;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::memory::{Buffer, Overwriter};
+use crate::prefix::check_name;
 use crate::store::claim::claimant;
 use crate::store::directory::Held;
 use crate::store::manifest::{BufferRecord, KernelRecord, Source};
@@ -90,8 +91,17 @@ impl Engine {
             self.kernels.adopt(&name, source);
         }
         let state = std::mem::take(&mut manifest.state);
+        let state_names: Vec<String> = state.keys().cloned().collect();
         self.states.restore(self.gate(), prefix, state, self.timeout(&options.control))?;
-        self.torn().clear_under(prefix);
+        let names =
+            || manifest.buffers.iter().map(|it| &*it.name).chain(state_names.iter().map(String::as_str));
+        self.torn().clear_restored(prefix, |inner| names().any(|name| name.starts_with(inner)));
+        for (inner, metadata) in std::mem::take(&mut manifest.metadata) {
+            // The files are anyone's, and a prefix that no scope can have must not make one.
+            if inner.strip_suffix('/').map_or(inner.is_empty(), |name| check_name(name).is_ok()) {
+                *self.scope(&format!("{prefix}{inner}"))?.metadata.lock() = metadata;
+            }
+        }
         drop(filled.quiesced.take());
 
         let moved = |(saved, buffer): &(&BufferRecord, &Buffer)| {
@@ -110,11 +120,9 @@ impl Engine {
         history.known.insert(manifest.id);
         if previous_writer != Some(scope.id) {
             history.standing.remove(&held.root);
-            let followed =
-                previous_writer.or(Some(manifest.writer)).filter(|&other| other != 0 && held.was_newest);
+            let followed = previous_writer.or(Some(manifest.writer)).filter(|_| held.was_newest);
             history.standing.extend(followed.map(|other| (held.root.clone(), Standing::Follows(other))));
         }
-        scope.metadata.lock().append(&mut manifest.metadata);
         let (layout, spared) = (Layout::adopt(manifest, stamps), Default::default());
         history.remember(Base { root: held.root.clone(), number: held.number, layout, spared });
         Ok(Some(result))

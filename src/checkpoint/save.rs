@@ -81,12 +81,15 @@ impl Engine {
     ) -> Result<PendingCheckpoint> {
         let _paused = self.arrive()?;
         let (scope, directory) = (self.scope(prefix)?, directory.to_owned());
-        let save = Save::start(self, &scope, &directory, options).inspect_err(|it| self.counters.fail(it))?;
         let (pending, engine) = (PendingCheckpoint::new(), self.clone());
         let mut writes = self.writes.lock();
         writes.retain(|(earlier, _)| !earlier.is_done());
         writes.push((pending.clone(), directory.clone()));
         drop(writes);
+        let save = Save::start(self, &scope, &directory, options).inspect_err(|error| {
+            self.counters.fail(error);
+            pending.complete(Err(error.clone()));
+        })?;
         let write = completing(&pending, move || {
             let outcome = save.finish().inspect_err(|it| engine.counters.fail(it));
             scope.failures.note(&directory, &outcome);

@@ -94,8 +94,10 @@ impl Next {
 
     fn run(mut self) {
         let delay = self.series.engine.upgrade().and_then(|engine| self.take(&engine));
+        let (timer, directory) = (self.series.timer.clone(), self.directory.clone());
         if let Some(Err(error)) = delay.map(|delay| self.schedule(delay)) {
             log::error!("periodic checkpoints have stopped: {error}");
+            timer.failures.note(&directory, &Err(error));
         }
     }
 

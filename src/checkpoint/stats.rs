@@ -1,6 +1,6 @@
 //! Running totals of a runtime's checkpoints.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -26,21 +26,44 @@ pub struct CheckpointStats {
     pub last_commit: Option<SystemTime>,
 }
 
-/// How one series of unattended checkpoints has failed since it last succeeded.
+/// How one series of unattended checkpoints has failed, for the last few directories. The latest is last.
 #[derive(Default)]
-pub(super) struct Failures(Mutex<Option<(u64, String)>>);
+pub(super) struct Failures(Mutex<Vec<Failing>>);
+
+struct Failing {
+    directory: PathBuf,
+    count: u64,
+    latest: Error,
+    /// A single failure is old news once a save has gone elsewhere, as when each has a directory of its own.
+    is_old_news: bool,
+}
 
 impl Failures {
+    const DIRECTORIES: usize = 8;
+
     pub fn note(&self, directory: &Path, outcome: &Result<CheckpointResult>) {
-        let mut failures = self.0.lock();
-        let count = failures.as_ref().map_or(1, |(count, _)| count + 1);
-        *failures = outcome.as_ref().err().map(|error| (count, format!("to {directory:?}: {error}")));
+        let mut all = self.0.lock();
+        let earlier =
+            all.iter().position(|it| it.directory == directory).map_or(0, |at| all.remove(at).count);
+        match outcome {
+            Ok(_) => all.iter_mut().for_each(|it| it.is_old_news = it.count == 1),
+            Err(error) => {
+                let (directory, latest) = (directory.to_owned(), error.clone());
+                all.push(Failing { directory, count: earlier + 1, latest, is_old_news: false });
+            }
+        }
+        if all.len() > Self::DIRECTORIES {
+            all.remove(0);
+        }
     }
 
     pub fn describe(&self, kind: &str, prefix: &str) -> Option<String> {
-        let (count, latest) = self.0.lock().clone()?;
+        let all = self.0.lock();
+        let Failing { directory, count, latest, .. } = all.iter().rfind(|it| !it.is_old_news)?;
         let scope = prefix.strip_suffix('/').map_or("the runtime".into(), |name| format!("scope {name:?}"));
-        Some(format!("{kind} checkpoints of {scope} are failing ({count} in a row), the latest {latest}"))
+        Some(format!(
+            "{kind} checkpoints of {scope} are failing ({count} in a row), the latest to {directory:?}: {latest}"
+        ))
     }
 }
 

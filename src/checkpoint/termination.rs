@@ -188,9 +188,10 @@ impl Engine {
         scopes.iter().filter_map(|scope| scope.await_final()?.err()).collect()
     }
 
-    /// As the process ends: waits for the asynchronous checkpoints, for the cut timeout at most, and returns the losses.
+    /// As the process ends: waits for the asynchronous checkpoints, and returns the losses. The wait is a little shorter
+    /// than the cut timeout, whose default is Kubernetes' grace period, so that the report comes before SIGKILL.
     pub fn await_writes(&self) -> Vec<Error> {
-        let limit = LONGEST.min(self.timeout(&Control::default()));
+        let limit = LONGEST.min(self.timeout(&Control::default())) * 5 / 6;
         let (deadline, mut writes) = (Instant::now() + limit, self.writes.lock().clone());
         writes.retain(|(pending, _)| !pending.is_done());
         let loss = |(pending, directory): (PendingCheckpoint, PathBuf)| {
@@ -215,11 +216,11 @@ impl Engine {
                 signals.forever().next();
                 let engines: Vec<_> = WATCHED.lock().iter().flatten().filter_map(Weak::upgrade).collect();
                 engines.iter().for_each(|engine| engine.terminate(""));
-                engines.iter().for_each(|engine| _ = engine.await_finals(""));
                 engines
                     .iter()
                     .flat_map(|engine| engine.await_writes())
                     .for_each(|loss| log::error!("{loss}"));
+                engines.iter().for_each(|engine| _ = engine.await_finals(""));
                 let _ = signal_hook::low_level::emulate_default_handler(SIGTERM);
                 // The first process of a container is not ended by its own signals.
                 signal_hook::low_level::exit(128 + SIGTERM);

@@ -31,6 +31,14 @@ impl Gate {
             .map(|(_, prefix)| prefix.clone())
     }
 
+    /// Whether it is running a callback other than one that saves or restores state. Only those others run while their
+    /// operation has memory on loan.
+    pub fn is_in_listener(&self) -> bool {
+        self.callback_scope().is_some_and(|prefix| {
+            self.state.lock().cuts.get(&prefix).is_none_or(|cut| cut.stuck_at.is_none())
+        })
+    }
+
     /// Whether the current caller is running a callback that held work has to wait for.
     pub fn is_held_for_caller(&self) -> bool {
         !self.is_open()

@@ -214,10 +214,12 @@ natives! { NativeCheckpoints;
         Ok(acting_for(caller, || engine.await_finals("")).iter().map(Error::to_string).collect())
     }
 
-    /// Waits a while for the asynchronous checkpoints, and returns the losses.
+    /// Starts the final checkpoints, waits a while for the asynchronous ones, and returns the losses among those.
     plain fn awaitWrites(runtime: u64) -> Vec<String> {
         let Ok(hosted) = super::runtime::RUNTIMES.get(runtime) else { return Ok(Vec::new()) };
-        Ok(hosted.runtime.core().engine.await_writes().iter().map(Error::to_string).collect())
+        let engine = &hosted.runtime.core().engine;
+        engine.terminate("");
+        Ok(engine.await_writes().iter().map(Error::to_string).collect())
     }
 
     /// `numbers` are the timeout, the generation and the staging limit, each negative for none, then pairs of
@@ -248,6 +250,10 @@ natives! { NativeCheckpoints;
 
     plain fn isTorn(scope: Scope) -> bool {
         scope.is_torn()
+    }
+
+    plain fn markTorn(scope: Scope) {
+        scope.mark_torn()
     }
 
     plain fn markWhole(scope: Scope) {

@@ -224,8 +224,8 @@ impl Ladder {
             self.repaid = repaid;
             return trim(heap, error).map_or_else(Step::Fail, |()| Step::Retry);
         }
-        // A callback may be what a loan's operation is waiting for.
-        if !matches!(error.detail(), Detail::HostShortage { .. }) && shared.gate.callback_scope().is_none() {
+        // A listener may be what a loan's operation is waiting for.
+        if !matches!(error.detail(), Detail::HostShortage { .. }) && !shared.gate.is_in_listener() {
             self.loans_wanted.get_or_insert_with(|| {
                 shared.loans_wanted.fetch_add(1, SeqCst);
                 LoansWanted(shared.clone())

@@ -42,6 +42,13 @@ impl TornScopes {
         self.0.lock().remove_under(prefix);
     }
 
+    /// After a restore, which leaves alone an inner scope that it `brought` nothing for.
+    pub fn clear_restored(&self, prefix: &str, brought: impl Fn(&str) -> bool) {
+        self.0.lock().retain(|scope, _| {
+            scope.strip_prefix(prefix).is_none_or(|inner| !inner.is_empty() && !brought(inner))
+        });
+    }
+
     /// After a load that has succeeded.
     pub fn clear_failed_load(&self, prefix: &str) {
         let mut torn = self.0.lock();

@@ -57,6 +57,7 @@ fn failed(failure: Failure) -> Error {
 impl SpillFolder {
     /// Makes the folder if need be, and clears what dead processes have left in it.
     pub fn open(root: &Path) -> Result<SpillFolder> {
+        crate::store::typed::check_is_local(root)?;
         let open = || {
             fs::create_dirs(root, Access::Owner)?;
             let root = fs::canonical(root)?;

@@ -12,7 +12,7 @@ use crate::checkpoint::{
     SuspendOptions, nothing_committed,
 };
 use crate::error::Result;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Overwriter};
 
 impl Scope {
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
@@ -132,7 +132,12 @@ impl Scope {
         Ok(self.engine()?.torn().check_whole(self.prefix()).is_err())
     }
 
-    /// Vouches for its state and that of the scopes inside it, so that they are no longer [torn](Self::is_torn).
+    /// Makes it [torn](Self::is_torn), as a failed step does. For work that has no lease to abort, such as a task's.
+    pub fn mark_torn(&self) -> Result<()> {
+        self.engine().map(|engine| engine.torn().mark(self.prefix(), Overwriter::Step))
+    }
+
+    /// Vouches for its state and that of the scopes inside it. They stay [torn](Self::is_torn) if a scope around it is.
     pub fn mark_whole(&self) -> Result<()> {
         self.engine().map(|engine| engine.torn().clear_under(self.prefix()))
     }

@@ -67,7 +67,8 @@ const DEFAULTS: &[(&str, &str)] = &[
 /// Whatever is off by default takes every word for off. YAML turns a bare `off` into `false`.
 fn means_default(key: &str, value: &str) -> bool {
     const OFF: [&str; 7] = ["off", "none", "no", "false", "never", "disabled", "null"];
-    let is_off = OFF.contains(&value) || (key, value) == ("suspendWhenIdle", "0");
+    let is_off = OFF.contains(&value)
+        || (key == "suspendWhenIdle" && values::duration(value).is_ok_and(|it| it.is_zero()));
     DEFAULTS
         .iter()
         .any(|&(own, default)| own == key && (default == value || (is_off && OFF.contains(&default))))
@@ -171,7 +172,7 @@ mod tests {
 
     #[test]
     fn whatever_is_off_by_default_takes_every_word_for_off() {
-        for word in ["off", "OFF", "false", "No", "none", "never", "disabled", "'null'", "0"] {
+        for word in ["off", "OFF", "false", "No", "none", "never", "disabled", "'null'", "0", "0s", "PT0S"] {
             let given =
                 [(Source::Builder, "suspendWhenIdle", word), (Source::Variable, "suspendWhenIdle", "1m")];
             assert_eq!(resolve(&given).unwrap().suspend_when_idle, None, "{word}");

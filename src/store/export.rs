@@ -1,6 +1,7 @@
 //! A generation's buffers as one safetensors file, with no device.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -13,7 +14,7 @@ use super::io::Aligned;
 use super::manifest::{BufferRecord, Manifest, ShardRecord};
 use super::safetensors::{self, Tensor};
 use super::shard::{self, ShardReader};
-use super::{Progress, draft};
+use super::{Progress, draft, metadata};
 use crate::error::{Error, Result};
 use crate::parallel;
 
@@ -77,7 +78,9 @@ fn lay_out(manifest: &Manifest) -> Result<(Vec<u8>, Vec<u64>)> {
     let mut order: Vec<(usize, &BufferRecord)> = manifest.buffers.iter().enumerate().collect();
     order.sort_by_key(|(_, it)| (Reverse(it.dtype.size()), &it.name));
     let tensors: Vec<Tensor> = order.iter().map(|(_, it)| Tensor::from(*it)).collect();
-    let header = safetensors::render(&tensors, manifest.metadata.clone())?;
+    let names: HashSet<&str> = tensors.iter().map(|it| it.name.as_str()).collect();
+    let metadata = metadata::flatten(&manifest.metadata, |name| names.contains(name));
+    let header = safetensors::render(&tensors, metadata)?;
     let (mut starts, mut end) = (vec![0; order.len()], header.len() as u64);
     for (index, buffer) in order {
         starts[index] = end;

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use super::directory::is_shard_name;
 use super::fs::{Access, File};
 use super::io::{BLOCK, Output, read_bounded};
-use super::safetensors::{MAX_HEADER_BYTES, Metadata};
+use super::metadata::ByScope;
+use super::safetensors::MAX_HEADER_BYTES;
 use crate::dtype::{DType, MAX_RANK};
 use crate::error::{Bytes, Result, ensure, err};
 use crate::prefix::check_name;
@@ -58,7 +59,7 @@ pub(crate) struct Manifest {
     pub state: BTreeMap<String, Blob>,
     /// What the models that were loaded said of themselves, for a later export.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub metadata: Metadata,
+    pub metadata: ByScope,
     #[serde(skip_serializing)]
     pub buffers: Vec<BufferRecord>,
     #[serde(skip_serializing)]

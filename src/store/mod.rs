@@ -18,6 +18,7 @@ pub(crate) mod fs;
 pub(crate) mod inspect;
 pub(crate) mod io;
 pub(crate) mod manifest;
+pub(crate) mod metadata;
 pub(crate) mod model;
 mod progress;
 pub(crate) mod retention;

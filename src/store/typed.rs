@@ -22,7 +22,7 @@ fn advice_for(name: &str) -> Option<&'static str> {
     let name = name.trim_start_matches(|c: char| c.is_whitespace() || "\"'\u{feff}".contains(c));
     let is_scheme = |text: &str| {
         text.starts_with(|c: char| c.is_ascii_alphabetic())
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "+-.:".contains(c))
     };
     match name.strip_suffix(':') {
         Some(scheme) if scheme.eq_ignore_ascii_case("file") => Some("write the path without file://"),

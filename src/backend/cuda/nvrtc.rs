@@ -164,7 +164,8 @@ fn compile_here(capability: (u32, u32), name: &str, source: &str) -> Result<Imag
     let log = program.text(Functions::nvrtcGetProgramLogSize, Functions::nvrtcGetProgramLog)?;
     ensure!(status.is_ok(), Compile, "kernel {name:?} does not compile:\n{}", log.trim_end());
     if !log.trim().is_empty() {
-        log::warn!("compiling kernel {name:?}:\n{}", log.trim_end());
+        // As an error's text, it is bounded and escaped.
+        log::warn!("{}", crate::error::err!(Compile, "compiling kernel {name:?}:\n{}", log.trim_end()));
     }
     Ok(Image {
         ptx: program.text(Functions::nvrtcGetPTXSize, Functions::nvrtcGetPTX)?,

@@ -7,7 +7,7 @@ use super::{ModelFile, read_homes, read_index};
 use crate::error::{Result, ensure, err};
 use crate::store::directory::{generation_number, is_shard_name};
 use crate::store::fs;
-use crate::store::io::PIECE;
+use crate::store::io::{PIECE, read_bounded};
 
 const WEIGHTS: &str = ".safetensors";
 const PLAIN_INDEX: &str = ".safetensors.index.json";
@@ -62,6 +62,10 @@ fn is_weights(name: &str) -> bool {
     name.trim_end().to_ascii_lowercase().ends_with(WEIGHTS)
 }
 
+fn is_pickled(name: &str) -> bool {
+    [".bin", ".pt", ".pth"].iter().any(|ending| name.ends_with(ending))
+}
+
 /// A variant, such as `fp16`, has come both before and after `index`.
 fn is_index(name: &str) -> bool {
     name.split_once(".safetensors.")
@@ -86,7 +90,7 @@ fn check_nothing_is_passed_over(folder: &Path, names: &[String]) -> Result<()> {
         ensure!(
             !(is_module
                 && visible_names(&folder.join(name))
-                    .is_ok_and(|inner| inner.iter().any(|it| is_weights(it)))),
+                    .is_ok_and(|inner| inner.iter().any(|it| is_weights(it) || is_pickled(it)))),
             Checkpoint,
             "{} has more of the model in {name:?}; name each file, and load it into a scope of its own",
             folder.display()
@@ -130,13 +134,24 @@ fn read_indexed(
     weights: &[&str],
 ) -> Result<Vec<ModelFile>> {
     let files = read_index(&folder.join(index))?;
+    check_series(
+        folder,
+        &files.iter().filter_map(|file| file.path.file_name()?.to_str()).collect::<Vec<_>>(),
+    )?;
     let mut listed: BTreeSet<PathBuf> = files.iter().map(|file| file.path.clone()).collect();
     for variant in variants {
         listed.extend(read_homes(&folder.join(variant))?.values().map(|name| folder.join(name)));
     }
     for name in weights.iter().filter(|name| !listed.contains(&folder.join(name))) {
-        // Mistral's models come with such a file, in which the tensors have other names.
+        // Mistral's models come with such a file, in which the tensors have other names. It is often left undownloaded.
         let may_have_others = name.starts_with("consolidated");
+        let is_pointer = || {
+            read_bounded(&folder.join(name), true, 1024)
+                .is_ok_and(|it| it.starts_with(b"version https://git-lfs"))
+        };
+        if (may_have_others && is_pointer()) || is_unsharded_variant(name, index) {
+            continue;
+        }
         ensure!(
             agrees(&ModelFile::open(folder.join(name))?, &files, may_have_others)?,
             Checkpoint,
@@ -147,6 +162,13 @@ fn read_indexed(
     Ok(files)
 }
 
+/// Such as `model.fp16.safetensors` beside `model.safetensors.index.json`. Any other word may mean a newer version.
+fn is_unsharded_variant(name: &str, index: &str) -> bool {
+    let variant =
+        || name.strip_prefix(index.strip_suffix(PLAIN_INDEX)?)?.strip_prefix('.')?.strip_suffix(WEIGHTS);
+    variant().is_some_and(|it| ["fp8", "fp16", "bf16", "fp32", "ema", "non_ema"].contains(&it))
+}
+
 fn agrees(copy: &ModelFile, files: &[ModelFile], may_have_others: bool) -> Result<bool> {
     let places =
         files.iter().flat_map(|file| file.tensors.iter().map(move |(at, it)| (&it.name, (file, *at, it))));
@@ -154,7 +176,7 @@ fn agrees(copy: &ModelFile, files: &[ModelFile], may_have_others: bool) -> Resul
     for (copy_at, tensor) in &copy.tensors {
         let (file, at) = match places.get(&tensor.name) {
             Some(&(file, at, own)) if own == tensor => (file, at),
-            None if may_have_others => continue,
+            found if may_have_others && found.is_none_or(|(.., own)| own.dtype != tensor.dtype) => continue,
             _ => return Ok(false),
         };
         for offset in (0..tensor.bytes).step_by(PIECE) {

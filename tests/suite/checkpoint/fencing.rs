@@ -120,3 +120,28 @@ fn failing_unattended_checkpoints_show_in_health_and_leave_it_healthy() {
     save(&new, &directory, 2).unwrap();
     assert_eq!(new.health().checkpoint_problems, [""; 0]);
 }
+
+#[test]
+fn a_series_with_overwrite_does_not_take_the_directory_back() {
+    let (old, new, directory) = old_and_new();
+    let overwrite = CheckpointOptions::new().overwrite(true);
+    let _series = old.checkpoint_every(&directory, Duration::from_millis(2), &overwrite).unwrap();
+    register(&new, &directory).unwrap();
+    eventually(|| old.health().checkpoint_problems.iter().any(|line| line.contains("a newer writer")));
+    save(&new, &directory, 2).unwrap();
+    old.checkpoint_with(&directory, &overwrite).unwrap();
+}
+
+#[test]
+fn a_directory_that_keeps_failing_shows_though_another_works() {
+    let (rig, good, bad) = (Rig::on(Backend::Host), in_memory(), in_memory());
+    let _full = inject(bad.path(), |action, _| match action {
+        "write" => Err(std::io::ErrorKind::StorageFull.into()),
+        _ => Ok(()),
+    });
+    for shown in [0, 1] {
+        rig.checkpoint_async(&bad).unwrap().wait().unwrap_err();
+        save(&rig, &good, 1).unwrap();
+        assert_eq!(rig.health().checkpoint_problems.len(), shown);
+    }
+}

@@ -89,6 +89,7 @@ fn a_file_beside_an_index_has_to_be_a_copy() {
     for ordinary in [
         ("consolidated.safetensors", "renamed", 7),
         ("model.safetensors", "a", 1),
+        ("model.fp16.safetensors", "a", 7),
         ("pytorch_model.bin", "a", 7),
         ("model.safetensors.sha256", "a", 7),
         ("checkpoint-500/model.safetensors", "a", 7),
@@ -102,11 +103,22 @@ fn a_file_beside_an_index_has_to_be_a_copy() {
         ("extra.safetensors.part", "c", 7),
         ("model-00001-of-00002.safetensors.aria2", "c", 7),
         ("2_Dense/model.safetensors", "c", 7),
+        ("2_Dense/pytorch_model.bin", "c", 7),
+        ("model.v2.safetensors", "a", 7),
     ] {
         let folder = beside(odd);
         assert_fails(load(&folder), ErrorKind::Checkpoint, odd.0.split('/').next().unwrap());
         assert_eq!(load(folder.path().join(SHARDED[2].0)).unwrap(), "a1 b2");
     }
+}
+
+#[test]
+fn an_index_does_not_vouch_for_a_short_series_nor_need_its_consolidated_file() {
+    assert_fails(load(folder_of(&[SHARDED[0], SHARDED[2]])), ErrorKind::Checkpoint, "number 2 is missing");
+    let folder = folder_of(&SHARDED);
+    let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n";
+    fs::write(folder.path().join("consolidated.safetensors"), pointer).unwrap();
+    assert_eq!(load(&folder).unwrap(), "a1 b2");
 }
 
 #[test]
@@ -159,8 +171,18 @@ fn metadata_and_tied_names_survive_a_load_a_checkpoint_and_an_export() {
     scope.checkpoint(folder.path().join("saved")).unwrap();
     restored.restore(folder.path().join("saved")).unwrap();
     assert_eq!([exported(&scope), exported(&restored)], ["format=flax head=embedding licence=MIT"; 2]);
+    rig.checkpoint(folder.path().join("all")).unwrap();
+    let next = Rig::on(Backend::Host);
+    next.restore(folder.path().join("all")).unwrap();
+    assert_eq!(exported(&next.scope("m").unwrap()), "format=flax head=embedding licence=MIT");
     rig.put("m/head", &[2]);
     assert_eq!(exported(&scope), "format=flax licence=MIT");
+
+    fs::write(&file, file_of(&[("embedding", 2)], &[("version", "2")])).unwrap();
+    restored.load(&file, 0).unwrap();
+    assert_eq!(exported(&restored), "format=pt version=2");
+    restored.restore(folder.path().join("saved")).unwrap();
+    assert_eq!(exported(&restored), "format=flax head=embedding licence=MIT");
 }
 
 #[test]

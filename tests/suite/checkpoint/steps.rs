@@ -84,3 +84,42 @@ fn a_progress_listener_that_runs_short_fails_rather_than_wait_for_its_own_checkp
         assert!(refusals.load(SeqCst) > 0);
     }
 }
+
+#[test]
+fn a_restore_mends_only_the_inner_scopes_that_it_brings_back() {
+    let (rig, directory) = (Rig::on(Backend::Host), in_memory());
+    let [early, late] = ["early", "late"].map(|name| rig.scope(name).unwrap());
+    rig.put("early/w", &[1]);
+    rig.checkpoint(&directory).unwrap();
+    rig.put("late/w", &[1]);
+    early.mark_torn().and(late.mark_torn()).unwrap();
+    rig.restore(&directory).unwrap();
+    assert_eq!([&early, &late].map(|scope| scope.is_torn().unwrap()), [false, true]);
+}
+
+#[test]
+fn state_that_allocates_as_it_is_saved_waits_for_another_scopes_snapshot() {
+    struct Hungry(ctxpool::Device);
+    impl Checkpointable for Hungry {
+        fn save(&self) -> Result<Vec<u8>> {
+            self.0.allocate(DType::U8, &[4 * MIB as u64]).map(|_| Vec::new())
+        }
+        fn restore(&self, _: &[u8]) -> Result<()> {
+            Ok(())
+        }
+    }
+    let rig = Rig::with(Runtime::builder().backend(Backend::Host).memory_limit(10 * MIB as u64));
+    let ([a, b], directory) = (["a", "b"].map(|name| rig.scope(name).unwrap()), in_memory());
+    rig.put("a/w", &noise(1, 4 * MIB));
+    b.register("hungry", Arc::new(Hungry(rig.device(0).unwrap().clone()))).unwrap();
+    let slow = SlowDisk::at(&directory);
+    let pending = a.checkpoint_async(&directory).unwrap();
+    slow.await_writer();
+    std::thread::scope(|threads| {
+        let saving = threads.spawn(|| b.checkpoint(in_memory()));
+        std::thread::sleep(Duration::from_millis(50));
+        drop(slow);
+        saving.join().unwrap().unwrap();
+    });
+    assert_eq!(pending.wait().unwrap().tier, SnapshotTier::Device);
+}

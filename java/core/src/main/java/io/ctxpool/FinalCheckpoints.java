@@ -26,16 +26,18 @@ final class FinalCheckpoints {
     }
   }
 
-  /** Keeps the JVM from exiting under a checkpoint that has just begun to be written. */
-  void afterAsync() {
-    boolean tooLate;
+  /** Keeps the JVM from exiting under an asynchronous checkpoint that is about to begin. */
+  void beforeAsync() {
     try {
       addHook();
-      tooLate = isDue();
     } catch (IllegalStateException exiting) {
-      tooLate = true;
+      // Its caller does the waiting, in afterAsync.
     }
-    if (tooLate) {
+  }
+
+  /** Waits for one that may have begun too late for the hook to see it. */
+  void afterAsync() {
+    if (hook == null || isDue()) {
       report(NativeCheckpoints.awaitWrites(runtime));
     }
   }
@@ -81,8 +83,8 @@ final class FinalCheckpoints {
   }
 
   private void takeAndReport() {
-    report(NativeCheckpoints.terminate(Calls.caller(), runtime));
     report(NativeCheckpoints.awaitWrites(runtime));
+    report(NativeCheckpoints.terminate(Calls.caller(), runtime));
   }
 
   /** Not through the logger, which has a shutdown hook of its own and may be gone. */

@@ -20,7 +20,8 @@ public final class LoadOptions {
   @SuppressWarnings("EnumOrdinal") // The native enum has the same order.
   private LoadOptions(Builder builder) {
     tensors = builder.tensors.toArray(String[]::new);
-    numbers = new long[] {builder.timeoutNanos, builder.floats == null ? -1 : builder.floats.ordinal()};
+    numbers =
+        new long[] {builder.timeoutNanos, builder.floats == null ? -1 : builder.floats.ordinal()};
     progress = builder.progress;
   }
 

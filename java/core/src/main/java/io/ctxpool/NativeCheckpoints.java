@@ -76,13 +76,23 @@ final class NativeCheckpoints {
 
   static native boolean isTorn(long scope);
 
+  static native void markTorn(long scope);
+
   static native void markWhole(long scope);
 
   static native String[] awaitWrites(long runtime);
 
   static native boolean unregister(long scope, String name);
 
-  static native long[] load(long caller, Operation operation, long scope, String path, int device, String[] tensors, long[] numbers, @Nullable Callbacks progress);
+  static native long[] load(
+      long caller,
+      Operation operation,
+      long scope,
+      String path,
+      int device,
+      String[] tensors,
+      long[] numbers,
+      @Nullable Callbacks progress);
 
   static native void export(
       long caller,

@@ -112,6 +112,9 @@ final class NativeLibrary {
 
   private static void loadCopyIn(Path folder, Source source) throws IOException {
     if (!Files.isDirectory(folder)) {
+      if (folder.toString().matches("([~$]|\\w+:/).*")) {
+        throw new IOException("write the path out, with no ~, variable or URL");
+      }
       Files.createDirectories(folder);
     }
     // Only its owner can read or write this file, so it is filled in place and not replaced.

@@ -239,18 +239,22 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
     long pending =
         Operation.cut(
             runtime(),
-            op ->
-                NativeCheckpoints.checkpointAsync(
-                    op.caller, op, scopeHandle, path, options.numbers, progress));
+            op -> {
+              runtime().finals.beforeAsync();
+              return NativeCheckpoints.checkpointAsync(
+                  op.caller, op, scopeHandle, path, options.numbers, progress);
+            });
     CompletableFuture<CheckpointResult> durable = new CompletableFuture<>();
     Daemons.complete(
         durable,
         () -> durable.complete(new CheckpointResult(NativeCheckpoints.awaitCheckpoint(pending))));
     runtime().writing.removeIf(CompletableFuture::isDone);
+    // The caller's is a copy, so that cancelling it does not keep a close from waiting.
+    CompletableFuture<CheckpointResult> copy = durable.copy();
     runtime().writing.add(durable);
+    runtime().writing.add(copy);
     runtime().finals.afterAsync();
-    // A copy, so that cancelling it does not keep a close from waiting.
-    return durable.copy();
+    return copy;
   }
 
   /**
@@ -358,7 +362,18 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
     return ask(NativeCheckpoints::isTorn);
   }
 
-  /** Vouches for its state and that of the scopes inside it, so that they can be saved again. */
+  /**
+   * Makes it {@linkplain #isTorn torn}, as a failed step does. This is for work that has no lease
+   * to abort: a task calls it before it rethrows.
+   */
+  public void markTorn() {
+    runtime().calls.run(caller -> NativeCheckpoints.markTorn(scopeHandle));
+  }
+
+  /**
+   * Vouches for its state and that of the scopes inside it. They stay {@linkplain #isTorn torn} if
+   * a scope around it is.
+   */
   public void markWhole() {
     runtime().calls.run(caller -> NativeCheckpoints.markWhole(scopeHandle));
   }
@@ -400,7 +415,17 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
     Callbacks progress = Callbacks.ofListener(options.progress);
     return byLocalName(
         Operation.cut(
-            runtime(), op -> NativeCheckpoints.load(op.caller, op, scopeHandle, path, device, options.tensors, options.numbers, progress)));
+            runtime(),
+            op ->
+                NativeCheckpoints.load(
+                    op.caller,
+                    op,
+                    scopeHandle,
+                    path,
+                    device,
+                    options.tensors,
+                    options.numbers,
+                    progress)));
   }
 
   /**

@@ -332,7 +332,10 @@ class CheckpointTest {
     gpu.scope("a").export(dir.resolve("model.safetensors"));
     List<Long> totals = new CopyOnWriteArrayList<>();
     LoadOptions.Builder options =
-        LoadOptions.builder().tensors("encoder.*").floatsAs(DType.BF16).progress((done, total) -> totals.add(total));
+        LoadOptions.builder()
+            .tensors("encoder.*")
+            .floatsAs(DType.BF16)
+            .progress(it -> totals.add(it.totalBytes()));
     Map<String, DeviceBuffer> loaded = gpu.scope("c").load(dir, 0, options.build());
     assertEquals(List.of("encoder.steps", "encoder.w"), List.copyOf(loaded.keySet()));
     assertArrayEquals(new int[] {7}, read(loaded.get("encoder.steps")));

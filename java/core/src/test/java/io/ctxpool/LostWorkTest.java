@@ -51,17 +51,20 @@ class LostWorkTest extends RuntimeFixture {
     scope.markWhole();
     ctx.abort();
     assertFalse(scope.isTorn());
+    scope.markTorn();
+    assertTrue(scope.isTorn());
   }
 
   @ParameterizedTest
-  @ValueSource(strings = {"return", "sigterm", "hook"})
+  @ValueSource(strings = {"return", "sigterm", "hook", "through"})
   void aJvmThatEndsFinishesTheCheckpointThatItIsWriting(String how) throws Exception {
     try (ChildJvm child = ChildJvm.of(Saver.class).args(dir, how).start()) {
-      if (how.equals("sigterm")) {
+      boolean killed = how.equals("sigterm") || how.equals("through");
+      if (killed) {
         child.awaitLine("writing");
         child.terminate();
       }
-      child.expectExit(how.equals("sigterm") ? 143 : 0);
+      child.expectExit(killed ? 143 : 0);
     }
     assertEquals(1, Checkpoints.generations(dir).size());
   }
@@ -118,6 +121,18 @@ class LostWorkTest extends RuntimeFixture {
       long pause = Duration.ofMillis(args[1].equals("stuck") ? 600_000 : 400).toNanos();
       CheckpointOptions slow =
           CheckpointOptions.builder().progress(progress -> LockSupport.parkNanos(pause)).build();
+      if (args[1].equals("through")) {
+        // With no snapshot, the call itself does the writing.
+        CheckpointOptions.Builder through =
+            CheckpointOptions.builder().deviceSnapshotLimit(0).pinnedSnapshotLimit(0);
+        through.progress(
+            progress -> {
+              System.out.println("writing");
+              LockSupport.parkNanos(pause);
+            });
+        gpu.checkpointAsync(Path.of(args[0]), through.build()).join();
+        new CountDownLatch(1).await();
+      }
       Runnable save =
           () -> {
             var unused = gpu.checkpointAsync(Path.of(args[0]), slow);

@@ -121,6 +121,7 @@ class NativeLibraryTest {
   void unusableChosenFolderIsAnErrorThatNamesIt() throws Exception {
     Path blocked = Files.createFile(folder.resolve("file"));
     assertFails(fromJar(1).property("ctxpool.nativeDir", blocked), "in " + blocked + ": ");
+    assertFails(fromJar(1).property("ctxpool.nativeDir", "~/native"), "write the path out");
   }
 
   @Test

@@ -7,8 +7,8 @@ import io.ctxpool.ContextPool;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.Lease;
 import io.ctxpool.Scope;
+import java.util.List;
 import java.util.Map;
-import java.util.TreeSet;
 
 /**
  * A copy of a model's parameters in a scope, and how far training had got when it was made. Both
@@ -59,13 +59,17 @@ final class SavedModel implements Checkpointable {
     Map<String, DeviceBuffer> buffers = parameters.buffers();
     if (!buffers.keySet().equals(arrays.keySet())) {
       throw new IllegalArgumentException(
-          "the checkpoint is of another model: it has the parameters %s, and the model %s"
-              .formatted(buffers.keySet(), new TreeSet<>(arrays.keySet())));
+          "the checkpoint is of another model: only it has parameters such as %s, and only the model %s"
+              .formatted(firstOnlyIn(buffers, arrays), firstOnlyIn(arrays, buffers)));
     }
     arrays.forEach((name, array) -> DjlBuffers.checkAlike(array, parameters.buffer(name)));
     try (Lease ctx = acquire()) {
       arrays.forEach((name, array) -> DjlBuffers.copy(ctx, parameters.buffer(name), array));
     }
+  }
+
+  private static List<String> firstOnlyIn(Map<String, ?> these, Map<String, ?> others) {
+    return these.keySet().stream().filter(it -> !others.containsKey(it)).sorted().limit(5).toList();
   }
 
   @Override
