@@ -105,7 +105,9 @@ impl Engine {
             }
             None => (None, None, false),
         };
+        writer.compresses = options.compress;
         if is_from_outside {
+            writer.compresses = writer.was_compressed();
             writer.access = chosen.or_else(|| writer.last_access()).unwrap_or(writer.access);
         }
         ensure!(

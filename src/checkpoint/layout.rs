@@ -136,6 +136,7 @@ impl Shard {
             bytes: part.bytes(),
             crc32c: 0,
             index: 0,
+            width: part.buffer.dtype.size() as usize,
         };
         self.parts.iter().map(record).collect()
     }

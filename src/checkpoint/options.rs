@@ -134,6 +134,7 @@ pub struct CheckpointOptions {
     pub(crate) requester: Requester,
     pub(crate) keep: bool,
     pub(crate) incremental: bool,
+    pub(crate) compress: bool,
     pub(crate) owner_only: Option<bool>,
     pub(crate) device_limit: u64,
     pub(crate) pinned_limit: Option<u64>,
@@ -148,6 +149,7 @@ impl Default for CheckpointOptions {
             requester: Requester::Program,
             keep: false,
             incremental: true,
+            compress: false,
             owner_only: None,
             device_limit: u64::MAX,
             pinned_limit: None,
@@ -179,6 +181,12 @@ impl CheckpointOptions {
     /// that the new generation shares no bytes with older ones.
     pub fn incremental(self, incremental: bool) -> Self {
         Self { incremental, ..self }
+    }
+
+    /// Compresses the shards, with no loss. They are then no longer plain safetensors files, and the generation is in
+    /// format 2.
+    pub fn compress(self, compress: bool) -> Self {
+        Self { compress, ..self }
     }
 
     /// Whether only their owner can read the files, as by default, or whoever the umask allows. By default an export that

@@ -39,7 +39,7 @@ pub struct CheckpointResult {
     pub buffers: usize,
     /// The bytes in those buffers.
     pub bytes: u64,
-    /// How many of those bytes were written, rather than linked.
+    /// How many of those bytes were written, rather than linked, counted after any compression.
     pub bytes_written: u64,
     /// The slowest tier that any of the snapshot needed.
     pub tier: SnapshotTier,

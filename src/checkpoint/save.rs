@@ -273,7 +273,9 @@ impl Save {
         }
         self.write(&left)?;
         self.snapshot = None;
-        let bytes_written = self.tracker.total() + self.reuse_unchanged()?;
+        let written = self.changed.iter().filter_map(|&index| self.base.layout.slots[index].stored.as_ref());
+        let bytes_written =
+            written.map(|it| it.record.stored_bytes()).sum::<u64>() + self.reuse_unchanged()?;
         if self.options.keep {
             self.writer.keep()?;
         }
@@ -325,7 +327,7 @@ impl Save {
             self.options.control.check_deadline()?;
             self.writer.copy(self.base.number, stored, scratch)
         })?;
-        let bytes = copies.iter().map(|copy| copy.record.data_bytes()).sum();
+        let bytes = copies.iter().map(|copy| copy.record.stored_bytes()).sum();
         for ((index, _), copy) in refused.into_iter().zip(copies) {
             self.base.layout.slots[*index].stored = Some(Arc::new(copy));
         }

@@ -118,13 +118,15 @@ fn save_options(
     progress: Object,
     operation: Object,
 ) -> Result<CheckpointOptions> {
-    let [timeout, retain, keep, incremental, overwrite, owner_only, device_limit, pinned_limit] = numbers[..]
+    let [timeout, retain, keep, incremental, compress, overwrite, owner_only, device_limit, pinned_limit] =
+        numbers[..]
     else {
         return Err(err!(Internal, "{} numbers are not checkpoint options", numbers.len()));
     };
     let mut options = CheckpointOptions::new()
         .keep(keep != 0)
         .incremental(incremental != 0)
+        .compress(compress != 0)
         .overwrite(overwrite != 0)
         .device_snapshot_limit(device_limit as u64);
     options.owner_only = (owner_only >= 0).then_some(owner_only != 0);

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::directory::Held;
 use super::inspect::{Generation, summarise};
-use super::manifest::{DeviceRecord, FORMAT_VERSION, PoolRecord, dtype_name};
+use super::manifest::{DeviceRecord, PoolRecord, dtype_name, format_version};
 use crate::dtype::DType;
 use crate::error::Result;
 
@@ -69,7 +69,7 @@ pub struct Inspection {
     pub state: BTreeMap<String, u64>,
     /// The buffers.
     pub buffers: Vec<BufferInfo>,
-    /// The safetensors files.
+    /// The files that hold them.
     pub shards: Vec<ShardInfo>,
 }
 
@@ -91,7 +91,7 @@ pub struct BufferInfo {
     pub address: u64,
 }
 
-/// A safetensors file in a checkpoint.
+/// A shard of a checkpoint.
 #[derive(Clone, Debug, Serialize)]
 pub struct ShardInfo {
     /// Its name in the generation's directory.
@@ -107,6 +107,7 @@ pub fn inspect(directory: impl AsRef<Path>, generation: Option<u64>) -> Result<I
     let held = Held::require(directory.as_ref(), generation)?;
     let manifest = held.manifest()?;
     let generation = summarise(held.number, held.path.clone(), &manifest);
+    let format_version = format_version(manifest.shards.iter());
     let buffers = manifest.buffers.into_iter().map(|buffer| BufferInfo {
         name: buffer.name.to_string(),
         dtype: buffer.dtype,
@@ -122,7 +123,7 @@ pub fn inspect(directory: impl AsRef<Path>, generation: Option<u64>) -> Result<I
     });
     Ok(Inspection {
         generation,
-        format_version: FORMAT_VERSION,
+        format_version,
         ctxpool_version: manifest.ctxpool_version,
         backend: manifest.backend,
         scope: manifest.scope,

@@ -11,6 +11,9 @@ use super::typed::check_is_local;
 use crate::error::{Result, ensure, err};
 
 pub(crate) const MANIFEST: &str = "manifest.json";
+/// How a shard's name ends.
+const PLAIN: &str = ".safetensors";
+pub(super) const COMPRESSED: &str = ".compressed";
 /// In a generation: retention spares it.
 pub(super) const KEEP: &str = "keep";
 pub(super) const LOCK: &str = ".ctxpool-lock";
@@ -35,8 +38,8 @@ pub(super) fn generation_number(name: &str) -> Option<u64> {
 }
 
 /// The name of a shard that generation `number` is the first to hold.
-pub(super) fn shard_name(number: u64, index: usize) -> String {
-    format!("{}{index:05}.safetensors", shard_prefix(number))
+pub(super) fn shard_name(number: u64, index: usize, is_compressed: bool) -> String {
+    format!("{}{index:05}{}", shard_prefix(number), if is_compressed { COMPRESSED } else { PLAIN })
 }
 
 pub(super) fn shard_prefix(number: u64) -> String {
@@ -45,7 +48,9 @@ pub(super) fn shard_prefix(number: u64) -> String {
 
 pub(super) fn is_shard_name(name: &str) -> bool {
     let is_number = |text: &str| (1..=20).contains(&text.len()) && text.bytes().all(|c| c.is_ascii_digit());
-    let numbers = name.strip_prefix("shard-").and_then(|rest| rest.strip_suffix(".safetensors"));
+    let numbers = name
+        .strip_prefix("shard-")
+        .and_then(|rest| rest.strip_suffix(PLAIN).or(rest.strip_suffix(COMPRESSED)));
     numbers.and_then(|numbers| numbers.split_once('-')).is_some_and(|(a, b)| is_number(a) && is_number(b))
 }
 

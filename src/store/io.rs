@@ -112,6 +112,14 @@ impl Output {
         Ok(())
     }
 
+    /// As [`finish`](Self::finish), for a file whose size was only an upper bound. Returns its size.
+    pub fn finish_short(mut self) -> Result<u64> {
+        self.flush()?;
+        self.file.truncate(self.written)?;
+        self.file.sync()?;
+        Ok(self.written)
+    }
+
     /// Makes the content durable.
     pub fn finish(mut self) -> Result<()> {
         self.flush()?;

@@ -12,7 +12,8 @@ use std::sync::Arc;
 use crc_fast::{CrcAlgorithm, Digest};
 use serde::{Deserialize, Serialize};
 
-use super::directory::is_shard_name;
+use super::directory::{COMPRESSED, is_shard_name};
+use super::frame;
 use super::fs::{Access, File};
 use super::io::{BLOCK, Output, read_bounded};
 use super::metadata::ByScope;
@@ -21,15 +22,16 @@ use crate::dtype::{DType, MAX_RANK};
 use crate::error::{Bytes, Result, ensure, err};
 use crate::prefix::check_name;
 
-/// The format that this code writes, and the newest that it reads.
-pub(crate) const FORMAT_VERSION: u64 = 1;
+/// The newest format that this code reads.
+const FORMAT_VERSION: u64 = 2;
 pub(crate) const MAX_MANIFEST_BYTES: u64 = 256 << 20;
 
 const BEFORE_VERSION: &str = "{\"format_version\":";
-const BEFORE_CHECKSUM: &str = "{\"format_version\":1,\"crc32c\":\"";
+/// After the version's one digit.
+const BEFORE_CHECKSUM: &str = ",\"crc32c\":\"";
 const BEFORE_ID: &str = "\",\"id\":\"";
 /// The checksum covers the file from here on.
-const CHECKED_FROM: usize = BEFORE_CHECKSUM.len() + 8;
+const CHECKED_FROM: usize = BEFORE_VERSION.len() + 1 + BEFORE_CHECKSUM.len() + 8;
 const ID_FROM: usize = CHECKED_FROM + BEFORE_ID.len();
 
 /// Tells a generation from every other, in any directory.
@@ -130,6 +132,9 @@ pub(crate) struct ShardRecord {
     /// Where the data starts: the length prefix, the header and its padding.
     pub header_bytes: u64,
     pub header_crc32c: u32,
+    /// What its data takes in the file, if it is compressed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frames_bytes: Option<u64>,
     #[serde(with = "hex")]
     pub fingerprint: u128,
     /// Back to back, in the file's order.
@@ -141,9 +146,42 @@ impl ShardRecord {
         self.parts.iter().map(|part| part.bytes).sum()
     }
 
-    pub fn file_bytes(&self) -> u64 {
-        self.header_bytes + self.data_bytes()
+    pub fn stored_bytes(&self) -> u64 {
+        self.frames_bytes.unwrap_or_else(|| self.data_bytes())
     }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.header_bytes + self.stored_bytes()
+    }
+
+    /// Once its parts are known to add up. The size of its file then bounds what its data can claim.
+    fn check_compression(&self) -> Result<(), String> {
+        let least = self.data_bytes().div_ceil(frame::MAX_DATA as u64) * frame::HEAD as u64;
+        let is_possible = match self.frames_bytes {
+            Some(bytes) => {
+                self.file.ends_with(COMPRESSED)
+                    && (least..=i64::MAX as u64).contains(&bytes)
+                    && (least == 0) == (bytes == 0)
+            }
+            None => !self.file.ends_with(COMPRESSED),
+        };
+        is_possible
+            .then_some(())
+            .ok_or_else(|| format!("{} cannot hold its parts in {} bytes", self.file, self.stored_bytes()))
+    }
+}
+
+/// The oldest format that can describe a generation, which is the one that it has to be in.
+pub(super) fn format_version<'a>(mut shards: impl Iterator<Item = &'a ShardRecord>) -> u64 {
+    if shards.any(|shard| shard.frames_bytes.is_some()) { 2 } else { 1 }
+}
+
+/// The version in a first line that has the usual shape.
+fn leading_version(text: &[u8]) -> Option<u64> {
+    let (digit, rest) = text.strip_prefix(BEFORE_VERSION.as_bytes())?.split_first()?;
+    let version = u64::from(digit.wrapping_sub(b'0'));
+    ((1..=FORMAT_VERSION).contains(&version) && rest.starts_with(BEFORE_CHECKSUM.as_bytes()))
+        .then_some(version)
 }
 
 /// One tensor of a shard: a whole buffer, or a range of one.
@@ -157,6 +195,9 @@ pub(crate) struct PartRecord {
     /// The buffer's place in [`Manifest::buffers`]. Worked out when the manifest is read.
     #[serde(skip)]
     pub index: usize,
+    /// The bytes in each of its elements. Worked out likewise.
+    #[serde(skip)]
+    pub width: usize,
 }
 
 fn is_zero(number: &u64) -> bool {
@@ -170,7 +211,14 @@ pub(crate) fn to_json(value: &impl Serialize) -> String {
 impl Manifest {
     /// Writes and syncs the manifest, with the JSON of the buffer list and of each shard standing in for those
     /// fields.
-    pub fn write(&self, path: &Path, access: Access, buffers: &str, shards: &[&str]) -> Result<()> {
+    pub fn write(
+        &self,
+        path: &Path,
+        access: Access,
+        version: u64,
+        buffers: &str,
+        shards: &[&str],
+    ) -> Result<()> {
         let (id, fields) = (format!("{BEFORE_ID}{:032x}\",\n", self.id), to_json(self));
         let mut text = vec![&id, &fields[1..fields.len() - 1], ",\n\"buffers\":", buffers, ",\n\"shards\":["];
         for (index, shard) in shards.iter().enumerate() {
@@ -189,12 +237,14 @@ impl Manifest {
         let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
         text.iter().for_each(|piece| digest.update(piece.as_bytes()));
         let mut output = Output::create(path, access, bytes)?;
-        output.append(format!("{BEFORE_CHECKSUM}{:08x}", digest.finalize()).as_bytes())?;
+        output.append(
+            format!("{BEFORE_VERSION}{version}{BEFORE_CHECKSUM}{:08x}", digest.finalize()).as_bytes(),
+        )?;
         text.iter().try_for_each(|piece| output.append(piece.as_bytes()))?;
         output.finish()
     }
 
-    /// The identity that a manifest claims, from its first line alone. `None` if that is not format 1's.
+    /// The identity that a manifest claims, from its first line alone. `None` if that is of no known format.
     pub fn read_id(path: &Path) -> Result<Option<Id>> {
         let mut line = [0; ID_FROM + 32];
         match File::open(path, false).and_then(|(file, _)| file.read(&mut line, ID_FROM + 32, 0)) {
@@ -202,7 +252,7 @@ impl Manifest {
             other => other?,
         }
         let id = str::from_utf8(&line[ID_FROM..]).ok().and_then(|id| Id::from_str_radix(id, 16).ok());
-        Ok(id.filter(|_| line.starts_with(BEFORE_CHECKSUM.as_bytes())))
+        Ok(id.filter(|_| leading_version(&line).is_some()))
     }
 
     pub fn read(path: &Path) -> Result<Manifest> {
@@ -221,15 +271,19 @@ impl Manifest {
     }
 
     pub(super) fn parse(text: &[u8]) -> Result<Manifest, String> {
-        if text.len() < CHECKED_FROM || !text.starts_with(BEFORE_CHECKSUM.as_bytes()) {
-            return Err("it does not start as a manifest does".into());
-        }
+        let version = leading_version(text)
+            .filter(|_| text.len() >= CHECKED_FROM)
+            .ok_or("it does not start as a manifest does")?;
         let checksum = format!("{:08x}", crc_fast::crc32_iscsi(&text[CHECKED_FROM..]));
-        if checksum.as_bytes() != &text[BEFORE_CHECKSUM.len()..CHECKED_FROM] {
+        if checksum.as_bytes() != &text[CHECKED_FROM - 8..CHECKED_FROM] {
             return Err("its checksum does not match".into());
         }
         let mut manifest: Manifest = serde_json::from_slice(text).map_err(|error| error.to_string())?;
         manifest.join()?;
+        manifest.shards.iter().try_for_each(ShardRecord::check_compression)?;
+        if version != format_version(manifest.shards.iter()) {
+            return Err(format!("its shards are not those of format {version}"));
+        }
         Ok(manifest)
     }
 
@@ -264,6 +318,11 @@ impl Manifest {
             for part in parts {
                 let place = places.get(&part.buffer);
                 part.index = *place.ok_or_else(|| format!("{:?} is stored but not listed", part.buffer))?;
+                part.width = self.buffers[part.index].dtype.size() as usize;
+                // A part that splits an element is compressed as bytes.
+                if !part.bytes.is_multiple_of(part.width as u64) {
+                    part.width = 1;
+                }
                 if part.bytes == 0 && part.crc32c != 0 {
                     return Err(format!("an empty part of {:?} has a checksum", part.buffer));
                 }

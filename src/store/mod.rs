@@ -8,12 +8,14 @@
 //! it is renamed out of sight first, and deleted at leisure.
 
 pub(crate) mod claim;
+mod compressed;
 #[cfg(any(feature = "cli", feature = "testing"))]
 pub(crate) mod description;
 pub(crate) mod directory;
 pub(crate) mod draft;
 #[cfg(feature = "cli")]
 pub(crate) mod export;
+mod frame;
 pub(crate) mod fs;
 pub(crate) mod inspect;
 pub(crate) mod io;

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
 
-use super::directory::mark_damaged;
+use super::compressed::{FrameReader, FrameWriter, Unreadable};
+use super::directory::{COMPRESSED, mark_damaged};
 use super::fs::{self, Access, Failure, File};
 use super::io::{Aligned, BLOCK, CACHED_PIECE, Output, PIECE};
 use super::manifest::{PartRecord, ShardRecord, to_json};
@@ -75,10 +76,11 @@ pub(crate) struct ShardWriter {
     output: Output,
     record: ShardRecord,
     sums: Sums,
+    frames: Option<FrameWriter>,
 }
 
 impl ShardWriter {
-    /// The checksums in `parts` are filled in on the way.
+    /// The checksums in `parts` are filled in on the way. The file's name says whether it is compressed.
     pub(super) fn create(
         directory: &Path,
         file: String,
@@ -89,14 +91,16 @@ impl ShardWriter {
     ) -> Result<ShardWriter> {
         let path = directory.join(&file);
         let (header_bytes, header_crc32c) = (header.len() as u64, crc32_iscsi(header));
-        let record = ShardRecord { file, header_bytes, header_crc32c, fingerprint, parts };
+        let frames = file.ends_with(COMPRESSED).then(|| FrameWriter::new(&parts));
+        let frames_bytes = frames.as_ref().map(FrameWriter::most_bytes);
+        let record = ShardRecord { file, header_bytes, header_crc32c, frames_bytes, fingerprint, parts };
         let mut output = Output::create(&path, access, record.file_bytes())?;
         output.append(header)?;
-        Ok(ShardWriter { path, output, record, sums: Sums::new() })
+        Ok(ShardWriter { path, output, record, sums: Sums::new(), frames })
     }
 
     pub fn write(&mut self, data: &[u8]) -> Result<()> {
-        if self.output.is_direct() {
+        if self.output.is_direct() && self.frames.is_none() {
             return self.write_at_once(data);
         }
         data.chunks(CACHED_PIECE).try_for_each(|piece| self.write_at_once(piece))
@@ -106,13 +110,19 @@ impl ShardWriter {
         let first = self.sums.part;
         let done = self.sums.feed(&self.record.parts, data);
         self.record.parts[first..].iter_mut().zip(done).for_each(|(part, sum)| part.crc32c = sum);
-        Ok(self.output.append(data)?)
+        match &mut self.frames {
+            Some(frames) => Ok(frames.write(data, &mut self.output)?),
+            None => Ok(self.output.append(data)?),
+        }
     }
 
     /// Makes the shard durable.
     pub fn finish(mut self) -> Result<Stored> {
         self.write_at_once(&[])?;
-        self.output.finish()?;
+        match &mut self.record.frames_bytes {
+            Some(bytes) => *bytes = self.output.finish_short()? - self.record.header_bytes,
+            None => self.output.finish()?,
+        }
         Ok(Stored::new(self.record, Stamp::of(&fs::stat(&self.path)?)))
     }
 }
@@ -122,10 +132,13 @@ impl ShardWriter {
 pub(crate) struct ShardReader<'a> {
     place: Place<'a>,
     file: File,
+    /// Whether the data goes straight from the disk to the caller's memory.
     direct: bool,
+    /// Both count as if the shard were not compressed.
     position: u64,
     end: u64,
     sums: Sums,
+    frames: Option<FrameReader>,
 }
 
 #[derive(Clone, Copy)]
@@ -172,15 +185,16 @@ impl<'a> ShardReader<'a> {
     pub fn open(generation: &'a Path, record: &'a ShardRecord, scratch: &mut Aligned) -> Result<Self> {
         let place = Place { generation, record };
         let (file, _) = place.open()?;
-        let direct = file.go_direct();
+        let frames = record.frames_bytes.map(|_| FrameReader::new(record));
+        let direct = file.go_direct() && frames.is_none();
         let bytes = record.header_bytes as usize;
         let header = &mut scratch.at_least(bytes)[..bytes];
         file.read(header, bytes, 0).map_err(|failure| place.failed(failure))?;
         if crc32_iscsi(header) != record.header_crc32c {
             return Err(place.damaged("the checksum of its header does not match"));
         }
-        let (position, end) = (record.header_bytes, record.file_bytes());
-        Ok(ShardReader { place, file, direct, position, end, sums: Sums::new() })
+        let (position, end) = (record.header_bytes, record.header_bytes + record.data_bytes());
+        Ok(ShardReader { place, file, direct, position, end, sums: Sums::new(), frames })
     }
 
     /// Fills the front of `into`, which is whole aligned blocks, and says how far. 0 is the end.
@@ -195,8 +209,17 @@ impl<'a> ShardReader<'a> {
     fn read_at_once(&mut self, into: &mut [u8]) -> Result<usize> {
         let (place, parts) = (self.place, &self.place.record.parts);
         let count = (self.end - self.position).min(into.len() as u64) as usize;
-        let blocks = &mut into[..count.next_multiple_of(BLOCK)];
-        self.file.read(blocks, count, self.position).map_err(|failure| place.failed(failure))?;
+        let outcome = match &mut self.frames {
+            Some(frames) => frames.read(&self.file, &mut into[..count]),
+            None => {
+                let blocks = &mut into[..count.next_multiple_of(BLOCK)];
+                self.file.read(blocks, count, self.position).map_err(Unreadable::Failed)
+            }
+        };
+        outcome.map_err(|unreadable| match unreadable {
+            Unreadable::Failed(failure) => place.failed(failure),
+            Unreadable::Damaged(why) => place.damaged(why),
+        })?;
         self.position += count as u64;
 
         let first = self.sums.part;

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::directory::{
-    DAMAGED, KEEP, LOCK, MANIFEST, PENDING, TRASH, check_not_a_generation, check_not_named_as_a_generation,
-    generation_path, is_marked_damaged, is_shard_name, numbers_in, shard_name, shard_prefix,
+    COMPRESSED, DAMAGED, KEEP, LOCK, MANIFEST, PENDING, TRASH, check_not_a_generation,
+    check_not_named_as_a_generation, generation_path, is_marked_damaged, is_shard_name, numbers_in,
+    shard_name, shard_prefix,
 };
 use super::fs::{self, Access, File, Lock};
-use super::io::{Aligned, Output};
-use super::manifest::{Id, Manifest, PartRecord};
+use super::io::Aligned;
+use super::manifest::{Id, Manifest, PartRecord, format_version};
 use super::shard::{ShardReader, ShardWriter, Stamp, Stored};
 use super::sweep::{self, Sweeper};
 use super::typed::check_is_local;
@@ -23,6 +24,7 @@ pub(crate) struct Writer {
     pub number: u64,
     pub id: Id,
     pub access: Access,
+    pub compresses: bool,
     /// What the directory held when the lock was taken: all its names, its generations, and its damaged shards.
     pub(super) names: Vec<String>,
     pub(super) older: Vec<u64>,
@@ -87,6 +89,7 @@ impl Writer {
             number,
             id,
             access,
+            compresses: false,
             names,
             older,
             damaged,
@@ -123,6 +126,12 @@ impl Writer {
         fs::stat(&self.newest_manifest()?).ok().map(|manifest| Access::of(&manifest))
     }
 
+    /// Whether the newest generation is compressed.
+    pub fn was_compressed(&self) -> bool {
+        let names = self.older.last().and_then(|&newest| fs::list(&generation_path(&self.root, newest)).ok());
+        names.is_some_and(|names| names.iter().any(|name| name.ends_with(COMPRESSED)))
+    }
+
     /// Tries the step of a commit that some mounts lack, and leaves nothing behind.
     pub fn rehearse(&self) -> Result<()> {
         fs::create_dirs(&self.pending, self.access)?;
@@ -155,6 +164,7 @@ impl Writer {
         found.is_file()
             && Stamp::of(&found) == shard.stamp
             && Access::of(&found) == self.access
+            && shard.record.frames_bytes.is_some() == self.compresses
             && !is_marked_damaged(&self.root, &self.damaged, file)
             // A generation that was copied in under a lower number has shards with the names of the new ones.
             && !file.starts_with(&shard_prefix(self.number))
@@ -185,7 +195,7 @@ impl Writer {
     ) -> Result<ShardWriter> {
         ShardWriter::create(
             &self.pending,
-            shard_name(self.number, index),
+            shard_name(self.number, index, self.compresses),
             self.access,
             header,
             parts,
@@ -202,13 +212,18 @@ impl Writer {
     /// Takes over a shard of generation `base` by copying it, and checks it on the way.
     pub fn copy(&self, base: u64, shard: &Stored, scratch: &mut Aligned) -> Result<Stored> {
         let (base, record) = (generation_path(&self.root, base), &shard.record);
-        let target = self.pending.join(&record.file);
         let mut reader = ShardReader::open(&base, record, scratch)?;
-        let mut output = Output::create(&target, self.access, record.file_bytes())?;
-        output.append(&scratch[..record.header_bytes as usize])?;
-        reader.drain(scratch, |piece| Ok(output.append(piece)?))?;
-        output.finish()?;
-        Ok(Stored { stamp: Stamp::of(&fs::stat(&target)?), ..shard.clone() })
+        let (header, parts) = (&scratch[..record.header_bytes as usize], record.parts.clone());
+        let mut copy = ShardWriter::create(
+            &self.pending,
+            record.file.clone(),
+            self.access,
+            header,
+            parts,
+            record.fingerprint,
+        )?;
+        reader.drain(scratch, |piece| copy.write(piece))?;
+        copy.finish()
     }
 
     /// Has retention spare the new generation.
@@ -224,8 +239,9 @@ impl Writer {
         shards: &[Arc<Stored>],
         last_word: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
+        let version = format_version(shards.iter().map(|shard| &shard.record));
         let shards: Vec<&str> = shards.iter().map(|shard| shard.json.as_str()).collect();
-        manifest.write(&self.pending.join(MANIFEST), self.access, buffers, &shards)?;
+        manifest.write(&self.pending.join(MANIFEST), self.access, version, buffers, &shards)?;
         fs::sync_dir(&self.pending)?;
         if self.number == 1 {
             // The directory may be new as well. One above that we cannot open is not one that we made.

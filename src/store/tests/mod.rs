@@ -1,6 +1,7 @@
 //! The store alone. What it promises together with a device is in the integration suite.
 
 mod directory;
+mod frames;
 mod readers;
 
 use std::path::Path;
@@ -38,8 +39,14 @@ fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<
         });
     }
     for (index, &(name, data)) in fresh.iter().enumerate() {
-        let part =
-            PartRecord { buffer: name.into(), offset: 0, bytes: data.len() as u64, crc32c: 0, index: 0 };
+        let part = PartRecord {
+            buffer: name.into(),
+            offset: 0,
+            bytes: data.len() as u64,
+            crc32c: 0,
+            index: 0,
+            width: 1,
+        };
         let mut shard =
             writer.shard(index, &render(&[tensor(name, data.len())], Default::default())?, vec![part], 7)?;
         data.chunks(100_001).try_for_each(|piece| shard.write(piece))?;

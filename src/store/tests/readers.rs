@@ -63,9 +63,9 @@ fn a_manifest_that_is_not_consistent_is_refused_with_the_reason() {
 fn a_newer_format_and_an_oversized_manifest_are_refused_by_name() {
     let root = tempdir().unwrap();
     let path = root.path().join("manifest.json");
-    for text in [&sample_manifest().replacen(":1,", ":2,", 1), "{ \"more\": [], \"format_version\": 2 }"] {
+    for text in [&sample_manifest().replacen(":1,", ":3,", 1), "{ \"more\": [], \"format_version\": 3 }"] {
         fs::write(&path, text).unwrap();
-        assert_fails(Manifest::read(&path), "format version 2");
+        assert_fails(Manifest::read(&path), "format version 3");
     }
     fs::File::create(&path).unwrap().set_len(1 << 40).unwrap();
     assert_fails(Manifest::read(&path), "1 TiB, over the limit of 256 MiB");

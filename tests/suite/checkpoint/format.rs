@@ -6,11 +6,11 @@ use safetensors::SafeTensors;
 
 use super::*;
 
-on_both!(a_format_1_checkpoint_still_opens);
+on_both!(a_format_1_checkpoint_still_opens, a_format_2_checkpoint_still_opens);
 
 macro_rules! fixture {
-    ($($name:literal),+) => {
-        [$(($name, &include_bytes!(concat!("../../fixtures/format-1/gen-00000002/", $name))[..])),+]
+    ($folder:literal: $($name:literal),+) => {
+        [$(($name, &include_bytes!(concat!("../../fixtures/", $folder, "/", $name))[..])),+]
     };
 }
 
@@ -20,6 +20,7 @@ fn a_format_1_checkpoint_still_opens(backend: Backend) {
     let generation = directory.path().join("gen-00000002");
     fs::create_dir(&generation).unwrap();
     let files = fixture!(
+        "format-1/gen-00000002":
         "manifest.json",
         "shard-00000001-00000.safetensors",
         "shard-00000002-00000.safetensors",
@@ -47,6 +48,32 @@ fn a_format_1_checkpoint_still_opens(backend: Backend) {
     assert_eq!(Counter::register(&rig, "step").get(), 42);
     let source = KernelSource::Cuda("extern \"C\" __global__ void idle() {}".into());
     assert_eq!(*rig.kernel("idle").unwrap().source(), source);
+}
+
+/// Nor must these.
+fn a_format_2_checkpoint_still_opens(backend: Backend) {
+    let (rig, directory) = (Rig::on(backend), on_disk());
+    let generation = directory.path().join("gen-00000001");
+    fs::create_dir(&generation).unwrap();
+    let files = fixture!("format-2/gen-00000001": "manifest.json", "shard-00000001-00000.compressed");
+    files.iter().for_each(|(name, bytes)| fs::write(generation.join(name), bytes).unwrap());
+    assert_eq!(rig.restore(&directory).unwrap().buffers, 5);
+    let expected = [
+        ("bytes", DType::U8, vec![7, 8, 9]),
+        ("empty", DType::F16, vec![]),
+        ("floats", DType::F32, (0..1000).flat_map(|it| (it as f32).sqrt().to_le_bytes()).collect()),
+        ("ids", DType::I64, (0..100i64).flat_map(i64::to_le_bytes).collect()),
+        (
+            "two frames",
+            DType::BF16,
+            (0..140_000u32).flat_map(|it| (0x3f80 + (it / 1000) as u16).to_le_bytes()).collect(),
+        ),
+    ];
+    for (name, dtype, bytes) in expected {
+        assert_eq!(rig.buffer(name).unwrap().dtype(), dtype);
+        rig.expect(name, &bytes);
+    }
+    assert_eq!(Counter::register(&rig, "step").get(), 42);
 }
 
 /// Leaves the checkpoint in `SAMPLE_CHECKPOINT` if that is set, for Python's safetensors to read as well.

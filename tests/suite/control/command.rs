@@ -103,6 +103,26 @@ fn export_writes_the_file_that_the_scope_would_have() {
 }
 
 #[test]
+fn export_makes_plain_safetensors_of_a_compressed_generation() {
+    let (gpu, folder) =
+        (Runtime::builder().backend(Backend::Host).open().unwrap(), tempfile::tempdir().unwrap());
+    let [directory, own, file] =
+        ["run", "own", "model"].map(|it| format!("{}/{it}", folder.path().display()));
+    let (buffer, values) = (gpu.allocate("w", 0, DType::I32, &[9000]).unwrap(), Vec::from_iter(0..9000));
+    gpu.limited_pool(1, 1)
+        .unwrap()
+        .acquire(&ctxpool::Owner::this_thread())
+        .unwrap()
+        .upload::<i32>(&buffer, &values)
+        .unwrap();
+    gpu.checkpoint_with(&directory, &ctxpool::checkpoint::CheckpointOptions::new().compress(true)).unwrap();
+    gpu.export(&own).unwrap();
+    run(&["inspect", &directory]).expect(0, &["in format 2"]);
+    run(&["export", &directory, &file]).expect(0, &["1 buffer"]);
+    assert!(std::fs::read(&file).unwrap() == std::fs::read(&own).unwrap());
+}
+
+#[test]
 fn an_export_that_fails_says_why_and_replaces_nothing() {
     let ((_folder, path, generation), elsewhere) = (saved(), tempfile::tempdir().unwrap());
     let file = format!("{}/model.safetensors", elsewhere.path().display());

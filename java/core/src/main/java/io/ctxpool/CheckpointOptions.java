@@ -20,6 +20,7 @@ public final class CheckpointOptions {
           builder.retain,
           builder.keep ? 1 : 0,
           builder.incremental ? 1 : 0,
+          builder.compress ? 1 : 0,
           builder.overwrite ? 1 : 0,
           builder.ownerOnly,
           builder.deviceLimit,
@@ -39,6 +40,7 @@ public final class CheckpointOptions {
     private long retain = -1;
     private boolean keep;
     private boolean incremental = true;
+    private boolean compress;
     private boolean overwrite;
     private long ownerOnly = -1;
     private long deviceLimit = Long.MAX_VALUE;
@@ -68,6 +70,15 @@ public final class CheckpointOptions {
      */
     public Builder incremental(boolean incremental) {
       this.incremental = incremental;
+      return this;
+    }
+
+    /**
+     * Compresses the shards, with no loss. They are then no longer plain safetensors files, and the
+     * generation is in format 2.
+     */
+    public Builder compress(boolean compress) {
+      this.compress = compress;
       return this;
     }
 

@@ -45,7 +45,7 @@ public final class CheckpointResult {
     return bytes;
   }
 
-  /** How many of those bytes were written, rather than linked. */
+  /** How many of those bytes were written, rather than linked, counted after any compression. */
   public long bytesWritten() {
     return bytesWritten;
   }

@@ -26,6 +26,7 @@ import java.util.function.BooleanSupplier;
 import jdk.jfr.consumer.RecordedEvent;
 import jdk.jfr.consumer.RecordingStream;
 import org.junit.jupiter.api.AfterEach;
+import java.util.stream.IntStream;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.function.Executable;
 import org.junit.jupiter.api.io.TempDir;
@@ -306,6 +307,17 @@ class CheckpointTest {
       assertEquals(calls, daemon.size());
     }
     assertFalse(daemon.contains(false));
+  }
+
+  @Test
+  void aCompressedCheckpointIsSmallerAndRestores() {
+    int[] values = IntStream.range(0, 10_000).toArray();
+    DeviceBuffer buffer = put("w", values);
+    CheckpointResult saved = gpu.checkpoint(dir, CheckpointOptions.builder().compress(true).build());
+    assertTrue(saved.bytesWritten() < saved.bytes() / 2, saved.toString());
+    buffer.close();
+    gpu.restore(dir);
+    assertArrayEquals(values, read(gpu.buffer("w")));
   }
 
   @Test
