@@ -100,6 +100,11 @@ run_tests() {
   else
     missing grpcurl "the tests that use it are skipped"
   fi
+  if RUN_MINIO=$(find_minio); then
+    export RUN_MINIO
+  else
+    missing MinIO "the tests of object stores are skipped"
+  fi
   jdk 17 >/dev/null || missing "JDK 17" "JUnit runs on the default JDK instead"
   if jdk 25 >/dev/null; then
     tasks+=(virtualThreadTest)

@@ -120,6 +120,12 @@ find_grpcurl() {
   type -P grpcurl || { folder=$(cached grpcurl-1.9 from_conda "grpcurl=1.9") && echo "$folder/bin/grpcurl"; }
 }
 
+# Prints the command for MinIO, an S3 server, from conda-forge.
+find_minio() {
+  local folder
+  folder=$(cached minio-2025 from_conda "minio-server=2025") && echo "$folder/bin/minio"
+}
+
 # Prints the command for Maven: from the PATH, else conda-forge.
 find_maven() {
   local folder

@@ -8,16 +8,22 @@ use super::CheckpointOptions;
 use super::engine::{Engine, ScopeState};
 use super::history::Standing;
 use super::options::{RETAINED, Requester};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, err};
 use crate::store::claim::claimant;
+use crate::store::contract::{Writer, store_at};
 use crate::store::manifest::Id;
-use crate::store::writer::Writer;
 
 /// No call waits for another process's lock with a timeout.
 const LOCK_POLL: Duration = Duration::from_millis(10);
 
+/// How often a claim is tried while other writers keep coming between the opening and the claim.
+const CLAIM_TRIES: usize = 20;
+
+/// A writer, and the generation that its own will follow.
+type Opened = (Box<dyn Writer>, Option<Id>);
+
 pub(super) struct Admitted {
-    pub writer: Writer,
+    pub writer: Box<dyn Writer>,
     /// The generation that the new one follows.
     pub previous: Option<Id>,
     /// `None` for the default.
@@ -34,9 +40,8 @@ impl Engine {
     ) -> Result<()> {
         let options = &options.afresh();
         let _lock = self.lock(scope, &options.control)?;
-        let (writer, previous) = self.open_writer(scope, directory, options, options.overwrite)?;
-        writer.rehearse()?;
-        claim(scope, &writer, previous, options)
+        self.claimed_writer(scope, directory, options, options.overwrite, |(writer, _)| writer.rehearse())
+            .map(drop)
     }
 
     /// The checks that come before the cut, under the scope's lock.
@@ -54,22 +59,47 @@ impl Engine {
         );
         // A series keeps its options for life, and its `overwrite` was never meant for its own replacement.
         let is_attended = matches!(requester, Requester::Program | Requester::Operator { .. });
+        let check_started = |(writer, previous): &Opened| {
+            ensure!(
+                requester != Requester::Operator { continuing: true } || previous.is_some(),
+                Checkpoint,
+                "the process has not yet saved to {} or restored from it, so it may not have finished starting; \
+                 nothing was saved",
+                writer.next().root.display()
+            );
+            Ok(())
+        };
         let (writer, previous) =
-            self.open_writer(scope, directory, options, options.overwrite && is_attended)?;
-        ensure!(
-            requester != Requester::Operator { continuing: true } || previous.is_some(),
-            Checkpoint,
-            "the process has not yet saved to {} or restored from it, so it may not have finished starting; \
-             nothing was saved",
-            writer.root.display()
-        );
+            self.claimed_writer(scope, directory, options, options.overwrite && is_attended, check_started)?;
         let retain = options.retain.or_else(|| match requester {
             Requester::Operator { .. } | Requester::Termination => writer.last_retain(),
             Requester::Program | Requester::Timer { .. } => None,
         });
         let retain = retain.filter(|&count| count != RETAINED).and_then(NonZeroUsize::new);
-        claim(scope, &writer, previous, options)?;
         Ok(Admitted { writer, previous, retain })
+    }
+
+    /// Opens the directory and, if `check` agrees, claims it.
+    fn claimed_writer(
+        &self,
+        scope: &ScopeState,
+        directory: &Path,
+        options: &CheckpointOptions,
+        may_take_back: bool,
+        check: impl Fn(&Opened) -> Result<()>,
+    ) -> Result<Opened> {
+        for _ in 0..CLAIM_TRIES {
+            let mut opened = self.open_writer(scope, directory, options, may_take_back)?;
+            check(&opened)?;
+            if claim(scope, &mut *opened.0, opened.1, options)? {
+                return Ok(opened);
+            }
+        }
+        Err(err!(
+            Checkpoint,
+            "other writers keep saving to {}; give each process and scope its own directory",
+            directory.display()
+        ))
     }
 
     fn open_writer(
@@ -78,7 +108,7 @@ impl Engine {
         directory: &Path,
         options: &CheckpointOptions,
         may_take_back: bool,
-    ) -> Result<(Writer, Option<Id>)> {
+    ) -> Result<Opened> {
         options.validate()?;
         let standing = |root: &Path| scope.history.lock().standing.get(root).copied();
         // The writer that it replaces may be in the middle of a save, or of finding that it has been fenced.
@@ -97,51 +127,71 @@ impl Engine {
         };
         let is_from_outside = matches!(options.requester, Requester::Operator { .. });
         let latest = scope.history.lock().access.filter(|_| is_from_outside);
-        let mut writer = Writer::open(directory, latest.unwrap_or(options.access()), &self.sweeper, wait)?;
-        let (chosen, replacing, is_fenced) = match standing(&writer.root) {
+        let mut writer =
+            store_at(directory)?.writer(latest.unwrap_or(options.access()), &self.sweeper, &wait)?;
+        let (chosen, replacing, is_fenced) = match standing(&writer.next().root) {
             Some(Standing::Follows(other)) => (None, Some(other), false),
             Some(Standing::Claimed(chosen)) => {
-                (chosen, None, claimant(&writer.root).is_some_and(|it| it != scope.id))
+                (chosen, None, writer.claimant().is_some_and(|it| it != scope.id))
             }
             None => (None, None, false),
         };
-        writer.compresses = options.compress;
+        writer.next_mut().compresses = options.compress;
         if is_from_outside {
-            writer.compresses = writer.was_compressed();
-            writer.access = chosen.or_else(|| writer.last_access()).unwrap_or(writer.access);
+            writer.next_mut().compresses = writer.was_compressed();
+            writer.next_mut().access =
+                chosen.or_else(|| writer.last_access()).unwrap_or(writer.next().access);
         }
         ensure!(
             !is_fenced || may_take_back,
             Checkpoint,
             "a newer writer has claimed {}, so this scope may no longer save there. If that was not its \
              replacement, restore from it, use another directory, or call checkpoint with the overwrite option",
-            writer.root.display()
+            writer.next().root.display()
         );
-        let previous = writer.check_lineage(|id| scope.history.lock().known.contains(&id), replacing);
+        let previous = check_lineage(&*writer, |id| scope.history.lock().known.contains(&id), replacing);
         Ok((writer, if options.overwrite { previous.unwrap_or(None) } else { previous? }))
     }
 }
 
-/// Makes the scope the directory's writer, which goes on from `previous`.
+/// Refuses a directory whose newest generation the caller does not know, unless the writer that it is `replacing`
+/// added that. Returns that generation's identity.
+fn check_lineage(
+    writer: &dyn Writer,
+    is_known: impl Fn(Id) -> bool,
+    replacing: Option<Id>,
+) -> Result<Option<Id>> {
+    let (id, newest) = (writer.last_id()?, writer.next().number - 1);
+    ensure!(
+        newest == 0 || id.is_some_and(is_known) || (replacing.is_some() && writer.last_writer() == replacing),
+        Checkpoint,
+        "{} already holds generation {newest}, which this scope neither wrote nor restored from, or which \
+         is damaged; restore it first, use another directory, or set the overwrite option",
+        writer.next().root.display()
+    );
+    Ok(id)
+}
+
+/// Makes the scope the directory's writer, which goes on from `previous`. False as in [`Writer::claim`].
 fn claim(
     scope: &ScopeState,
-    writer: &Writer,
+    writer: &mut dyn Writer,
     previous: Option<Id>,
     options: &CheckpointOptions,
-) -> Result<()> {
-    if claimant(&writer.root) != Some(scope.id) {
-        writer.claim(scope.id)?;
+) -> Result<bool> {
+    if !writer.claim(scope.id)? {
+        return Ok(false);
     }
     let mut history = scope.history.lock();
-    let chosen = (!matches!(options.requester, Requester::Operator { .. })).then_some(writer.access);
-    let earlier = match history.standing.get(&writer.root) {
+    let chosen = (!matches!(options.requester, Requester::Operator { .. })).then_some(writer.next().access);
+    let earlier = match history.standing.get(&writer.next().root) {
         Some(Standing::Claimed(earlier)) => *earlier,
         _ => None,
     };
-    history.standing.insert(writer.root.clone(), Standing::Claimed(chosen.or(earlier)));
+    history.standing.insert(writer.next().root.clone(), Standing::Claimed(chosen.or(earlier)));
     history.access = chosen.or(history.access);
     history.known.extend(previous);
-    Ok(())
+    Ok(true)
 }
 
 /// Under the cut: refuses to save a scope that looks half closed or not yet filled, unless someone vouches for it.

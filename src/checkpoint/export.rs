@@ -10,6 +10,7 @@ use super::snapshot::Snapshot;
 use crate::backend::Span;
 use crate::error::Result;
 use crate::memory::Gather;
+use crate::store::contract::Sink;
 use crate::store::draft;
 use crate::store::io::Output;
 use crate::store::metadata::{self, ByScope};
@@ -18,9 +19,18 @@ use crate::store::safetensors::{self, Tensor};
 impl Engine {
     /// Replaces `path` in one step, or leaves it as it was.
     pub fn export(&self, prefix: &str, path: &Path, options: &CheckpointOptions) -> Result<()> {
+        let options = &options.afresh();
+        #[cfg(feature = "object-stores")]
+        if let Some(url) = crate::store::url::Url::parse(path)? {
+            return self.write_export(prefix, &|bytes| crate::store::bucket::replace(&url, bytes), options);
+        }
         let keeps_permissions = options.owner_only.is_none();
         draft::replace(path, options.access(), keeps_permissions, |draft| {
-            self.write_export(prefix, draft, &options.afresh())
+            self.write_export(
+                prefix,
+                &|bytes| Ok(Box::new(Output::create(draft, options.access(), bytes)?)),
+                options,
+            )
         })
     }
 
@@ -30,7 +40,12 @@ impl Engine {
         all.filter(|(_, metadata)| !metadata.is_empty()).collect()
     }
 
-    fn write_export(&self, prefix: &str, path: &Path, options: &CheckpointOptions) -> Result<()> {
+    fn write_export(
+        &self,
+        prefix: &str,
+        create: &dyn Fn(u64) -> Result<Box<dyn Sink>>,
+        options: &CheckpointOptions,
+    ) -> Result<()> {
         let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);
         let _lock = self.lock(&scope, &options.control)?;
         let mut quiesced = self.quiesce(&scope, &options.control)?;
@@ -70,7 +85,7 @@ impl Engine {
             &scope.prefix,
             buffers.iter().map(|it| it.bytes).sum(),
         );
-        let mut output = Output::create(path, options.access(), header.len() as u64 + tracker.total())?;
+        let mut output = create(header.len() as u64 + tracker.total())?;
         output.append(&header)?;
         for (index, &gather) in gathers.iter().enumerate() {
             snapshot.read(index, gather, &mut |piece| {
@@ -79,6 +94,6 @@ impl Engine {
             })?;
         }
         drop((snapshot, _quiesced));
-        output.finish()
+        output.close().map(drop)
     }
 }

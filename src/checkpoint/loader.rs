@@ -5,7 +5,6 @@
 //! spare device memory, or else is read a second time.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::Arc;
 
 use super::engine::{Engine, ScopeState};
@@ -22,6 +21,7 @@ use crate::memory::{
 };
 use crate::parallel;
 use crate::prefix::{ByPrefix, PrefixMap, check_name};
+use crate::store::contract::Shards;
 use crate::store::io::{Aligned, PIECE};
 use crate::store::manifest::ShardRecord;
 use crate::store::model::ModelFile;
@@ -52,7 +52,7 @@ pub(super) struct ReadJob<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum JobInput<'a> {
     Shard {
-        generation: &'a Path,
+        generation: &'a dyn Shards,
         record: &'a ShardRecord,
     },
     /// Someone else's file, which has no checksums, from this offset on.
@@ -65,7 +65,7 @@ pub(super) enum JobInput<'a> {
 }
 
 /// Fills the front of a slice and says how far. 0 is the end.
-type Reader<'a> = Box<dyn FnMut(&mut [u8]) -> Result<usize> + 'a>;
+type Reader<'a, T = usize> = Box<dyn FnMut(&mut [u8]) -> Result<T> + 'a>;
 
 impl ReadJob<'_> {
     pub fn bytes(&self) -> u64 {
@@ -86,19 +86,20 @@ impl ReadJob<'_> {
                 Box::new(move |into| reader.read(into))
             }
             JobInput::Plain { file, offset, conversion } => {
-                let mut converting = conversion.map(|it| ConvertingReader::new(file, offset, it));
-                let (mut done, bytes) = (0, self.bytes());
+                let mut left = self.bytes();
+                let stored = conversion.map_or(left, |it| left / it.to.size() * it.from.size());
+                let mut reader = file.reader(offset..offset + stored)?;
+                let mut fill: Reader<'_, ()> = match conversion {
+                    Some(conversion) => {
+                        let mut reader = ConvertingReader::new(reader, conversion);
+                        Box::new(move |into| reader.read(into))
+                    }
+                    None => Box::new(move |into| reader.read(into)),
+                };
                 Box::new(move |into| {
-                    let count = (bytes - done).min(into.len() as u64) as usize;
-                    match &mut converting {
-                        Some(reader) => reader.read(&mut into[..count])?,
-                        None => file.read(&mut into[..count], offset + done)?,
-                    }
-                    done += count as u64;
-                    if done == bytes {
-                        file.check_unwritten()?;
-                    }
-                    Ok(count)
+                    let count = left.min(into.len() as u64) as usize;
+                    left -= count as u64;
+                    fill(&mut into[..count]).map(|()| count)
                 })
             }
         };

@@ -27,6 +27,9 @@ mod termination;
 mod timetable;
 
 pub use crate::store::Progress;
+#[cfg(all(feature = "testing", feature = "object-stores"))]
+#[doc(hidden)]
+pub use crate::store::bucket::client::configure_bucket;
 #[cfg(feature = "cli")]
 pub(crate) use crate::store::description;
 #[cfg(feature = "testing")]

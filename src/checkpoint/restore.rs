@@ -13,8 +13,7 @@ use crate::compute::KernelSource;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::memory::{Buffer, Overwriter};
 use crate::prefix::check_name;
-use crate::store::claim::claimant;
-use crate::store::directory::Held;
+use crate::store::contract::Held;
 use crate::store::manifest::{BufferRecord, KernelRecord, Source};
 use crate::store::shard;
 
@@ -37,7 +36,7 @@ impl Engine {
         let mut lock = Some(self.lock_awake(&scope, control)?);
         let started = Instant::now();
         let Some(held) = Held::find(directory, options.generation)? else { return Ok(None) };
-        let previous_writer = claimant(&held.root);
+        let previous_writer = held.files.claimant();
         let in_the_files = |error: Error| match error.kind() {
             ErrorKind::Checkpoint => held.with_fallback(error),
             _ => error,
@@ -52,7 +51,7 @@ impl Engine {
             manifest.scope
         );
         // Sizes first, so that nothing is allocated on the word of a manifest that claims more than is there.
-        let stamps = manifest.shards.iter().map(|record| shard::check_size(&held.path, record));
+        let stamps = manifest.shards.iter().map(|record| shard::check_size(&*held.files, record));
         let stamps = stamps.collect::<Result<Vec<_>>>().map_err(in_the_files)?;
 
         let place =
@@ -63,7 +62,7 @@ impl Engine {
             Wanted { name: &saved.name, dtype: saved.dtype, shape: &saved.shape, device, address }
         });
         let jobs = manifest.shards.iter().map(|record| ReadJob {
-            input: JobInput::Shard { generation: &held.path, record },
+            input: JobInput::Shard { generation: &*held.files, record },
             parts: record.parts.iter().map(|part| (Some(part.index), part.offset, part.bytes)).collect(),
         });
         let (wanted, jobs): (Vec<_>, Vec<_>) = (wanted.collect(), jobs.collect());

@@ -19,16 +19,15 @@ use crate::compute::KernelSource;
 use crate::error::{Error, Result, ensure, err};
 use crate::gate::ScopeLock;
 use crate::parallel;
-use crate::store::directory::generation_path;
+use crate::store::contract::{Contents, Writer};
 use crate::store::io::Aligned;
 use crate::store::manifest::{DeviceRecord, Id, KernelRecord, Manifest, PoolRecord, Source};
 use crate::store::shard::Stored;
-use crate::store::writer::Writer;
 
 /// A checkpoint whose snapshot has been taken. The fields drop in order, the lock last.
 struct Save {
     snapshot: Option<Snapshot>,
-    writer: Writer,
+    writer: Box<dyn Writer>,
     engine: Arc<Engine>,
     scope: Arc<ScopeState>,
     options: CheckpointOptions,
@@ -143,7 +142,7 @@ impl Save {
     ) -> Result<Save> {
         let (prefix, names) = (&*scope.prefix, &engine.memory.shared.names);
         let Admitted { writer, previous, retain } = engine.admit(scope, directory, options)?;
-        let mut base = scope.history.lock().base(&writer.root);
+        let mut base = scope.history.lock().base(&writer.next().root);
         let had_buffers = !base.layout.slots.is_empty();
         // Done again under the cut, by when there is usually nothing left to do.
         base.layout.follow(&scope.history.lock().buffer_list(names, prefix));
@@ -170,7 +169,7 @@ impl Save {
         base.layout.follow(&buffer_list);
         scope.check_open()?;
         check_content(scope, options, had_buffers, !buffer_list.buffers.is_empty(), !state.is_empty())?;
-        let (id, generation, metadata) = (writer.id, writer.number, engine.metadata(prefix));
+        let (id, generation, metadata) = (writer.next().id, writer.next().number, engine.metadata(prefix));
         let manifest =
             Manifest { id, writer: scope.id, generation, retain, state, metadata, ..engine.describe(prefix) };
 
@@ -276,32 +275,34 @@ impl Save {
         let written = self.changed.iter().filter_map(|&index| self.base.layout.slots[index].stored.as_ref());
         let bytes_written =
             written.map(|it| it.record.stored_bytes()).sum::<u64>() + self.reuse_unchanged()?;
-        if self.options.keep {
-            self.writer.keep()?;
-        }
 
-        let Save { engine, scope, writer, base, .. } = &self;
+        let Save {
+            ref engine, ref scope, ref mut writer, ref base, ref manifest, ref options, parked, ..
+        } = self;
         let buffer_list = base.layout.buffer_list.clone();
         let shards: Vec<Arc<Stored>> = base.layout.slots.iter().filter_map(|it| it.stored.clone()).collect();
         ensure!(shards.len() == base.layout.slots.len(), Internal, "a shard was neither written nor linked");
-        writer.commit(&self.manifest, buffer_list.json(), &shards, || {
-            if !self.parked {
+        let (id, retain) = (manifest.id, manifest.retain.map_or(RETAINED, usize::from));
+        let contents =
+            Contents { manifest, buffers: buffer_list.json(), shards: &shards, keep: options.keep, retain };
+        let path = writer.commit(&contents, &|| {
+            if !parked {
                 engine.driver().poison().check_all()?;
             }
-            self.options.control.check_deadline()?;
+            options.control.check_deadline()?;
             // Known from now, since a commit that reports failure may yet be there to find.
-            scope.history.lock().known.insert(writer.id);
+            scope.history.lock().known.insert(id);
             Ok(())
         })?;
         let mut history = scope.history.lock();
         self.previous.iter().for_each(|previous| _ = history.known.remove(previous));
-        history.remember(Base { number: writer.number, ..base.clone() });
+        history.remember(Base { number: writer.next().number, ..base.clone() });
         drop(history);
         let elapsed = self.started.elapsed();
-        writer.retire(self.manifest.retain.map_or(RETAINED, usize::from), &mut base.spared.lock());
+        writer.retire(retain, &mut base.spared.lock());
         let result = CheckpointResult {
-            generation: writer.number,
-            path: generation_path(&writer.root, writer.number),
+            generation: writer.next().number,
+            path,
             buffers: buffer_list.buffers.len(),
             bytes: buffer_list.bytes,
             bytes_written,

@@ -22,7 +22,8 @@ impl CedanaGpu for Arc<Operations> {
         Ok(Response::new(CheckpointResponse {
             success: true,
             mem_path: path.display().to_string(),
-            ckpt_path: path.join(MANIFEST).display().to_string(),
+            // A URL is no absolute path, and has no manifest of that name.
+            ckpt_path: if path.is_absolute() { path.join(MANIFEST) } else { path }.display().to_string(),
         }))
     }
 

@@ -7,13 +7,17 @@ use tonic::Status;
 
 use crate::error::{Result, ensure, err};
 use crate::store::typed::check_is_local;
+use crate::store::url::Url;
 
-/// Absolute, and free of links.
+/// Absolute and free of links, or a URL in its one spelling.
 pub(super) struct Root(PathBuf);
 
 impl Root {
     pub fn open(path: &Path) -> Result<Root> {
         ensure!(!path.as_os_str().is_empty(), InvalidArgument, "the control server's root is an empty path");
+        if let Some(url) = Url::parse(path)? {
+            return Ok(Root(url.to_path()));
+        }
         check_is_local(path)?;
         let real = std::fs::create_dir_all(path).and_then(|()| path.canonicalize());
         real.map(Root).map_err(|cause| {
@@ -34,7 +38,18 @@ impl Root {
             return Err(Status::invalid_argument(message));
         }
         let mut path = self.0.clone();
-        let walked = Path::new(directory).components().try_for_each(|part| step(&mut path, part));
+        let mut walked = Ok(());
+        if matches!(Url::parse(&self.0), Ok(Some(_))) {
+            let whole = match directory {
+                "." => self.0.clone(),
+                _ if directory.contains("://") => directory.into(),
+                _ => self.0.join(directory.strip_prefix("./").unwrap_or(directory)),
+            };
+            let url = Url::parse(&whole).map_err(|error| Status::invalid_argument(error.to_string()))?;
+            path = url.map(|url| url.to_path()).unwrap_or_default();
+        } else {
+            walked = Path::new(directory).components().try_for_each(|part| step(&mut path, part));
+        }
         // First, so that a client learns nothing of what is outside.
         if !path.starts_with(&self.0) {
             return Err(Status::permission_denied(format!("{directory:?} is not under the root, {root}")));
@@ -68,6 +83,26 @@ mod tests {
     use tonic::Code;
 
     use super::*;
+
+    #[test]
+    fn a_root_in_a_bucket_confines_too() {
+        let root = Root::open(Path::new("s3a://b/jobs/")).unwrap();
+        for (given, found) in [(".", ""), ("./a//b/", "/a/b"), ("S3://b/jobs/a", "/a")] {
+            assert_eq!(root.resolve(given).unwrap().to_str().unwrap(), format!("s3://b/jobs{found}"));
+        }
+        for given in [
+            "..",
+            "a/../../x",
+            "/tmp",
+            "s3://b/jobs-2",
+            "s3://c/jobs",
+            "gs://b/jobs",
+            "s3://b/jobs/../x",
+            "file:///b/jobs",
+        ] {
+            root.resolve(given).expect_err(given);
+        }
+    }
 
     #[test]
     fn a_directory_must_lie_under_the_root_once_links_and_dots_are_resolved() {

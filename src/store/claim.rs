@@ -2,7 +2,7 @@
 //!
 //! A replaced process may save once more after its replacement has restored. The replacement has to win.
 //!
-//! Each scope has a random identity as a writer. It *claims* a directory by putting that in the lock file, at its
+//! Each scope has a random identity as a writer. It *claims* a directory by putting that in a folder's lock file or a bucket's head, at its
 //! first save or when it registers unattended ones, and it signs its manifests with it. A restore writes nothing, since
 //! a reader may restore from a live directory. It only notes who had the claim. The scope may then supersede what that
 //! writer has added since, and a writer that finds its own claim taken is refused from then on.
@@ -12,19 +12,10 @@ use std::path::Path;
 use super::directory::LOCK;
 use super::fs::File;
 use super::manifest::Id;
-use super::writer::Writer;
-use crate::error::Result;
 
-/// The writer that last claimed a directory, if that can be read.
+/// The writer that last claimed a folder, if that can be read.
 pub(crate) fn claimant(root: &Path) -> Option<Id> {
     let mut digits = [0; 32];
     File::open(&root.join(LOCK), false).and_then(|(file, _)| file.read(&mut digits, 32, 0)).ok()?;
     Id::from_str_radix(str::from_utf8(&digits).ok()?, 16).ok()
-}
-
-impl Writer {
-    /// It is not synced: a claim that a crash loses was that of a writer which ended with it, or will claim again.
-    pub fn claim(&self, writer: Id) -> Result<()> {
-        Ok(self.lock.sign(&format!("{writer:032x}\n"))?)
-    }
 }

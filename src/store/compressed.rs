@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::contract::{Input, Sink};
 use super::frame::{Decoder, Encoder, HEAD, Head, MAX_DATA, MAX_OVERHEAD};
-use super::fs::{Failure, File, Outcome};
-use super::io::{Aligned, BLOCK, Output, PIECE};
+use super::fs::{Failure, Outcome};
+use super::io::{Aligned, BLOCK, PIECE};
 use super::manifest::{PartRecord, ShardRecord};
 
 /// Cuts data that arrives in pieces of any size into frames, each of elements of one width.
@@ -30,7 +31,7 @@ impl FrameWriter {
         self.runs.iter().map(|(_, bytes)| bytes + bytes.div_ceil(MAX_DATA as u64) * MAX_OVERHEAD as u64).sum()
     }
 
-    pub fn write(&mut self, mut data: &[u8], output: &mut Output) -> Outcome<()> {
+    pub fn write(&mut self, mut data: &[u8], output: &mut dyn Sink) -> Outcome<()> {
         while !data.is_empty() {
             let (width, left) = self.runs.front_mut().expect("a shard gets no more data than its parts hold");
             let wanted = (*left).min(MAX_DATA as u64) as usize;
@@ -93,7 +94,7 @@ impl FrameReader {
     }
 
     /// Fills all of `into`.
-    pub fn read(&mut self, file: &File, mut into: &mut [u8]) -> Result<(), Unreadable> {
+    pub fn read(&mut self, file: &mut dyn Input, mut into: &mut [u8]) -> Result<(), Unreadable> {
         while !into.is_empty() {
             if self.given == self.expanded.len() {
                 self.expand_next(file, &mut into)?;
@@ -110,7 +111,7 @@ impl FrameReader {
     }
 
     /// Into the front of `into` if that has room, and otherwise into `expanded`.
-    fn expand_next(&mut self, file: &File, into: &mut &mut [u8]) -> Result<(), Unreadable> {
+    fn expand_next(&mut self, file: &mut dyn Input, into: &mut &mut [u8]) -> Result<(), Unreadable> {
         self.have(file, HEAD)?;
         let head = self.window[self.unparsed.start..].first_chunk().expect("it has been read");
         let head = Head::parse(head).map_err(Unreadable::Damaged)?;
@@ -129,7 +130,7 @@ impl FrameReader {
     }
 
     /// Reads on, unless that many bytes are unparsed already.
-    fn have(&mut self, file: &File, bytes: usize) -> Result<(), Unreadable> {
+    fn have(&mut self, file: &mut dyn Input, bytes: usize) -> Result<(), Unreadable> {
         let (kept, unread) = (self.unparsed.len(), self.unread.end - self.unread.start);
         if kept >= bytes {
             return Ok(());

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::directory::Held;
+use super::contract::Held;
 use super::inspect::{Generation, summarise};
 use super::manifest::{DeviceRecord, PoolRecord, dtype_name, format_version};
 use crate::dtype::DType;
@@ -106,7 +106,7 @@ pub struct ShardInfo {
 pub fn inspect(directory: impl AsRef<Path>, generation: Option<u64>) -> Result<Inspection> {
     let held = Held::require(directory.as_ref(), generation)?;
     let manifest = held.manifest()?;
-    let generation = summarise(held.number, held.path.clone(), &manifest);
+    let generation = summarise(held.number, held.path.clone(), held.files.is_kept(), &manifest);
     let format_version = format_version(manifest.shards.iter());
     let buffers = manifest.buffers.into_iter().map(|buffer| BufferInfo {
         name: buffer.name.to_string(),

@@ -1,16 +1,19 @@
-//! The names inside a checkpoint directory, and opening a generation to read it.
+//! The names inside a checkpoint directory.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use super::fs::{self, Access, File, Lock, if_present};
+use super::fs::{self, Access, File, if_present};
 use super::manifest::Manifest;
 use super::typed::check_is_local;
+use super::url::Url;
 use crate::error::{Result, ensure, err};
 
 pub(crate) const MANIFEST: &str = "manifest.json";
+/// In an object store: the list of generations.
+pub(super) const HEAD: &str = "ctxpool-head.json";
 /// How a shard's name ends.
 const PLAIN: &str = ".safetensors";
 pub(super) const COMPRESSED: &str = ".compressed";
@@ -114,8 +117,12 @@ static UNMARKED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 pub(super) fn mark_damaged(root: &Path, shard: &str) {
     let mark = root.join(format!("{DAMAGED}{shard}"));
     if File::touch(&mark, Access::Owner).is_err() {
-        UNMARKED.lock().insert(mark);
+        remember_damage(mark);
     }
+}
+
+pub(super) fn remember_damage(mark: PathBuf) {
+    UNMARKED.lock().insert(mark);
 }
 
 /// `marked` lists the shards that have a mark in `root`.
@@ -125,77 +132,8 @@ pub(super) fn is_marked_damaged(root: &Path, marked: &[String], shard: &str) -> 
         || (!unmarked.is_empty() && unmarked.contains(&root.join(format!("{DAMAGED}{shard}"))))
 }
 
-/// A committed generation, which retention leaves alone while this lives.
-pub(crate) struct Held {
-    /// The checkpoint directory, with links resolved.
-    pub root: PathBuf,
-    pub number: u64,
-    pub path: PathBuf,
-    pub was_newest: bool,
-    _lock: Option<Lock>,
-}
-
-impl Held {
-    /// Holds the named generation, else the newest. `None` only if nothing was ever committed.
-    pub fn find(root: &Path, wanted: Option<u64>) -> Result<Option<Held>> {
-        // Each further round means that a writer retired our choice after it was listed.
-        for _ in 0..100 {
-            let numbers = committed(root)?;
-            let Some(&newest) = numbers.last() else { return Ok(None) };
-            let number = wanted.unwrap_or(newest);
-            if !numbers.contains(&number) {
-                return Err(err!(
-                    Checkpoint,
-                    "{} has no generation {number}, only {numbers:?}",
-                    root.display()
-                ));
-            }
-            let root = fs::canonical(root)?;
-            let path = generation_path(&root, number);
-            let Some(directory) = if_present(File::open_dir(&path))? else { continue };
-            let lock = match directory.try_lock(false) {
-                Ok(None) => {
-                    std::thread::sleep(std::time::Duration::from_millis(5));
-                    continue;
-                }
-                Ok(lock) => lock,
-                // Reading must work where locks do not.
-                Err(_) => None,
-            };
-            if if_present(fs::stat(&path))?.is_some() {
-                return Ok(Some(Held { root, number, path, was_newest: number == newest, _lock: lock }));
-            }
-        }
-        Err(err!(
-            Checkpoint,
-            "the generation in {} is a broken link, or keeps being replaced",
-            root.display()
-        ))
-    }
-
-    /// As [`Held::find`], where there has to be one.
-    pub fn require(root: &Path, wanted: Option<u64>) -> Result<Held> {
-        Self::find(root, wanted)?.ok_or_else(|| nothing_committed(root))
-    }
-
-    pub fn manifest(&self) -> Result<Manifest> {
-        Manifest::read(&self.path.join(MANIFEST))
-    }
-
-    /// Adds the way out to an error that was found in this generation's files.
-    pub fn with_fallback(&self, error: crate::Error) -> crate::Error {
-        let older = committed(&self.root).unwrap_or_default().into_iter().rfind(|&other| other < self.number);
-        match older {
-            Some(older) => crate::Error::new(
-                error.kind(),
-                format!("{error}. To fall back on generation {older}, restore it by number"),
-            ),
-            None => error,
-        }
-    }
-}
-
 pub(crate) fn nothing_committed(root: &Path) -> crate::Error {
-    let why = if fs::is_dir(root).is_ok() { "nothing was ever committed there" } else { "it does not exist" };
+    let is_there = fs::is_dir(root).is_ok() || matches!(Url::parse(root), Ok(Some(_)));
+    let why = if is_there { "nothing was ever committed there" } else { "it does not exist" };
     err!(Checkpoint, "there is no checkpoint in {}: {why}", root.display())
 }

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::directory::{Held, MANIFEST};
+use super::contract::{Held, Shards};
+use super::directory::MANIFEST;
 use super::fs::{self, Access, File};
 use super::inspect::{Generation, summarise};
 use super::io::Aligned;
@@ -43,11 +44,11 @@ pub(crate) fn export(
     let manifest = held.manifest()?;
     // Sizes first, so that no disk is taken on the word of a manifest that claims more than is there.
     for record in &manifest.shards {
-        shard::check_size(&held.path, record).map_err(Unexported::Damaged)?;
+        shard::check_size(&*held.files, record).map_err(Unexported::Damaged)?;
     }
-    let access = Access::of(&fs::stat(&held.path.join(MANIFEST)).map_err(Error::from)?);
+    let access = fs::stat(&held.path.join(MANIFEST)).map_or(Access::Owner, |it| Access::of(&it));
     let (header, starts) = lay_out(&manifest)?;
-    let summary = summarise(held.number, held.path.clone(), &manifest);
+    let summary = summarise(held.number, held.path.clone(), held.files.is_kept(), &manifest);
     let (done, is_damaged) = (Mutex::new(0), AtomicBool::new(false));
     let outcome = draft::replace(path, access, true, |draft| {
         let file = File::create(draft, access)?;
@@ -55,7 +56,7 @@ pub(crate) fn export(
         file.write(&header, 0)?;
         parallel::map(&manifest.shards, |scratch, record| {
             let mut written = Ok(());
-            let read = scatter(&held.path, record, scratch, |buffer, offset, data| {
+            let read = scatter(&*held.files, record, scratch, |buffer, offset, data| {
                 written = file.write(data, starts[buffer] + offset).map_err(Error::from);
                 written.clone()
             });
@@ -91,7 +92,7 @@ fn lay_out(manifest: &Manifest) -> Result<(Vec<u8>, Vec<u64>)> {
 
 /// Reads a shard, and hands over each run of its data with its buffer's index and its offset in that buffer.
 fn scatter(
-    generation: &Path,
+    generation: &dyn Shards,
     record: &ShardRecord,
     scratch: &mut Aligned,
     mut each: impl FnMut(usize, u64, &[u8]) -> Result<()>,

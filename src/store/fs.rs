@@ -19,6 +19,11 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
+    #[cfg(feature = "object-stores")]
+    pub fn new(action: &'static str, path: PathBuf, cause: io::Error) -> Failure {
+        Failure { action, path, cause }
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.cause.kind()
     }
@@ -189,6 +194,11 @@ impl File {
 
     pub fn metadata(&self) -> Outcome<Metadata> {
         attempt("examine", &self.path, || self.inner.metadata())
+    }
+
+    /// What a later [`stat`] will say, which on a network file system the open file need not.
+    pub fn stat_by_name(&self) -> Outcome<Metadata> {
+        stat(&self.path)
     }
 
     pub fn open_dir(path: &Path) -> Outcome<File> {

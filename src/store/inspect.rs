@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::directory::{Held, KEEP, MANIFEST, RELEASED, committed, generation_path};
-use super::fs::{self, Access, File, if_present};
+use super::contract::store_at;
 use super::manifest::Manifest;
 use crate::error::Result;
 
@@ -14,7 +13,7 @@ use crate::error::Result;
 pub struct Generation {
     /// Counts up from 1.
     pub number: u64,
-    /// Its own directory.
+    /// Its own directory. In an object store, where it has none, the URL that it was saved to.
     pub path: PathBuf,
     /// When its snapshot was taken.
     pub created: SystemTime,
@@ -30,26 +29,26 @@ pub struct Generation {
 
 /// Lists the committed generations, oldest first. A directory that does not exist has none.
 pub fn generations(directory: impl AsRef<Path>) -> Result<Vec<Generation>> {
-    let mut found = Vec::new();
-    for number in committed(directory.as_ref())? {
-        let path = generation_path(directory.as_ref(), number);
-        let manifest = Manifest::read(&path.join(MANIFEST));
-        // Retention may have taken it since the listing.
-        if manifest.is_ok() || if_present(fs::stat(&path))?.is_some() {
-            let problem = manifest.as_ref().err().map(ToString::to_string);
-            found.push(Generation { problem, ..summarise(number, path, &manifest.unwrap_or_default()) });
-        }
-    }
-    Ok(found)
+    store_at(directory.as_ref())?.generations()
 }
 
-pub(super) fn summarise(number: u64, path: PathBuf, manifest: &Manifest) -> Generation {
+pub(super) fn summarise_or_blame(
+    number: u64,
+    path: PathBuf,
+    kept: bool,
+    manifest: Result<Manifest>,
+) -> Generation {
+    let problem = manifest.as_ref().err().map(ToString::to_string);
+    Generation { problem, ..summarise(number, path, kept, &manifest.unwrap_or_default()) }
+}
+
+pub(super) fn summarise(number: u64, path: PathBuf, kept: bool, manifest: &Manifest) -> Generation {
     Generation {
         number,
         created: SystemTime::UNIX_EPOCH + Duration::from_millis(manifest.created_unix_ms),
         buffers: manifest.buffers.len(),
         bytes: manifest.buffers.iter().map(|buffer| buffer.bytes).sum(),
-        kept: fs::stat(&path.join(KEEP)).is_ok(),
+        kept,
         problem: None,
         path,
     }
@@ -57,14 +56,5 @@ pub(super) fn summarise(number: u64, path: PathBuf, manifest: &Manifest) -> Gene
 
 /// Marks a generation so that retention spares it, or takes the mark off.
 pub fn keep(directory: impl AsRef<Path>, generation: u64, kept: bool) -> Result<()> {
-    let held = Held::require(directory.as_ref(), Some(generation))?;
-    let mark = held.path.join(KEEP);
-    if kept {
-        File::touch(&mark, Access::Owner)?;
-    } else {
-        fs::remove_file(&mark)?;
-        // Without it, a writer that has many kept generations only takes longer to notice.
-        let _ = File::touch(&held.root.join(RELEASED), Access::Owner);
-    }
-    Ok(fs::sync_dir(&held.path)?)
+    store_at(directory.as_ref())?.keep(generation, kept)
 }

@@ -3,7 +3,9 @@
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
+use super::contract::Sink;
 use super::fs::{Access, File, Outcome};
+use super::shard::Stamp;
 use crate::error::{Bytes, Result, ensure};
 
 /// Direct transfers start and end on a multiple of this, in the file and in memory.
@@ -55,7 +57,7 @@ impl DerefMut for Aligned {
     }
 }
 
-/// A new file of known size, written front to back. Large aligned slices go out with no copy.
+/// A new file of at most a known size, written front to back. Large aligned slices go out with no copy.
 pub(crate) struct Output {
     file: File,
     direct: bool,
@@ -73,10 +75,6 @@ impl Output {
             file.allocate(total.next_multiple_of(BLOCK as u64))?;
         }
         Ok(Output { file, direct, total, written: 0, gathered: Aligned::default(), waiting: 0 })
-    }
-
-    pub fn is_direct(&self) -> bool {
-        self.direct
     }
 
     pub fn append(&mut self, mut data: &[u8]) -> Outcome<()> {
@@ -111,23 +109,24 @@ impl Output {
         }
         Ok(())
     }
+}
 
-    /// As [`finish`](Self::finish), for a file whose size was only an upper bound. Returns its size.
-    pub fn finish_short(mut self) -> Result<u64> {
-        self.flush()?;
-        self.file.truncate(self.written)?;
-        self.file.sync()?;
-        Ok(self.written)
+impl Sink for Output {
+    fn is_direct(&self) -> bool {
+        self.direct
     }
 
-    /// Makes the content durable.
-    pub fn finish(mut self) -> Result<()> {
+    fn append(&mut self, data: &[u8]) -> Outcome<()> {
+        Output::append(self, data)
+    }
+
+    fn close(mut self: Box<Self>) -> Result<Stamp> {
         self.flush()?;
-        ensure!(self.written == self.total, Internal, "wrote {} bytes of {}", self.written, self.total);
-        if self.direct && !self.total.is_multiple_of(BLOCK as u64) {
-            self.file.truncate(self.total)?;
+        if self.direct && (self.written < self.total || !self.total.is_multiple_of(BLOCK as u64)) {
+            self.file.truncate(self.written)?;
         }
-        Ok(self.file.sync()?)
+        self.file.sync()?;
+        Ok(Stamp::of(&self.file.stat_by_name()?))
     }
 }
 

@@ -12,10 +12,11 @@ use std::sync::Arc;
 use crc_fast::{CrcAlgorithm, Digest};
 use serde::{Deserialize, Serialize};
 
+use super::contract::{Contents, Sink};
 use super::directory::{COMPRESSED, is_shard_name};
 use super::frame;
-use super::fs::{Access, File};
-use super::io::{BLOCK, Output, read_bounded};
+use super::fs::File;
+use super::io::{BLOCK, read_bounded};
 use super::metadata::ByScope;
 use super::safetensors::MAX_HEADER_BYTES;
 use crate::dtype::{DType, MAX_RANK};
@@ -208,21 +209,15 @@ pub(crate) fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("records have only string keys and cannot fail to serialise")
 }
 
-impl Manifest {
-    /// Writes and syncs the manifest, with the JSON of the buffer list and of each shard standing in for those
-    /// fields.
-    pub fn write(
-        &self,
-        path: &Path,
-        access: Access,
-        version: u64,
-        buffers: &str,
-        shards: &[&str],
-    ) -> Result<()> {
-        let (id, fields) = (format!("{BEFORE_ID}{:032x}\",\n", self.id), to_json(self));
+impl Contents<'_> {
+    /// Makes the manifest durable, in the sink that `create` makes for that many bytes.
+    pub(super) fn write_manifest(&self, create: impl FnOnce(u64) -> Result<Box<dyn Sink>>) -> Result<()> {
+        let Contents { manifest, buffers, shards, .. } = *self;
+        let version = format_version(shards.iter().map(|shard| &shard.record));
+        let (id, fields) = (format!("{BEFORE_ID}{:032x}\",\n", manifest.id), to_json(manifest));
         let mut text = vec![&id, &fields[1..fields.len() - 1], ",\n\"buffers\":", buffers, ",\n\"shards\":["];
         for (index, shard) in shards.iter().enumerate() {
-            text.extend([if index == 0 { "\n" } else { ",\n" }, shard]);
+            text.extend([if index == 0 { "\n" } else { ",\n" }, &shard.json]);
         }
         text.push("]}\n");
 
@@ -236,14 +231,16 @@ impl Manifest {
         );
         let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
         text.iter().for_each(|piece| digest.update(piece.as_bytes()));
-        let mut output = Output::create(path, access, bytes)?;
+        let mut output = create(bytes)?;
         output.append(
             format!("{BEFORE_VERSION}{version}{BEFORE_CHECKSUM}{:08x}", digest.finalize()).as_bytes(),
         )?;
         text.iter().try_for_each(|piece| output.append(piece.as_bytes()))?;
-        output.finish()
+        output.close().map(drop)
     }
+}
 
+impl Manifest {
     /// The identity that a manifest claims, from its first line alone. `None` if that is of no known format.
     pub fn read_id(path: &Path) -> Result<Option<Id>> {
         let mut line = [0; ID_FROM + 32];
@@ -256,18 +253,12 @@ impl Manifest {
     }
 
     pub fn read(path: &Path) -> Result<Manifest> {
-        let text = read_bounded(path, false, MAX_MANIFEST_BYTES)?;
-        if let Some(version) = claimed_version(&text) {
-            ensure!(
-                version <= FORMAT_VERSION,
-                Checkpoint,
-                "{} is in checkpoint format version {version}, and ctxpool {} reads only up to version \
-                 {FORMAT_VERSION}; open it with a newer ctxpool",
-                path.display(),
-                env!("CARGO_PKG_VERSION")
-            );
-        }
-        Self::parse(&text).map_err(|why| err!(Checkpoint, "{} is damaged: {why}", path.display()))
+        Self::from_text(path, &read_bounded(path, false, MAX_MANIFEST_BYTES)?)
+    }
+
+    pub(super) fn from_text(path: &Path, text: &[u8]) -> Result<Manifest> {
+        check_version(path, text)?;
+        Self::parse(text).map_err(|why| err!(Checkpoint, "{} is damaged: {why}", path.display()))
     }
 
     pub(super) fn parse(text: &[u8]) -> Result<Manifest, String> {
@@ -345,6 +336,20 @@ impl Manifest {
     }
 }
 
+pub(super) fn check_version(path: &Path, text: &[u8]) -> Result<()> {
+    if let Some(version) = claimed_version(text) {
+        ensure!(
+            version <= FORMAT_VERSION,
+            Checkpoint,
+            "{} is in checkpoint format version {version}, and ctxpool {} reads only up to version \
+                 {FORMAT_VERSION}; open it with a newer ctxpool",
+            path.display(),
+            env!("CARGO_PKG_VERSION")
+        );
+    }
+    Ok(())
+}
+
 /// The version that a manifest of any format states. A later format need not keep the first line.
 fn claimed_version(text: &[u8]) -> Option<u64> {
     #[derive(Deserialize)]
@@ -384,7 +389,7 @@ pub(super) fn bounded_shape<'de, D: serde::Deserializer<'de>>(from: D) -> Result
     from.deserialize_seq(Dimensions)
 }
 
-mod hex {
+pub(super) mod hex {
     use serde::de::{Deserialize, Deserializer, Error};
 
     pub fn serialize<S: serde::Serializer>(number: &u128, to: S) -> Result<S::Ok, S::Error> {

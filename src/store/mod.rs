@@ -1,20 +1,24 @@
 //! Checkpoints as files. Nothing here knows of a device. `docs/checkpoint-format.md` describes the format.
 //!
-//! # Note: the commit
+//! # Note: the commit in a folder
 //!
 //! A generation is built in a hidden directory. Every file in it is synced, then the directory itself; one
 //! rename gives it its number, and the parent is synced. So a numbered directory is always whole, and whatever
 //! a crash leaves has a hidden name that the next save clears. An old generation goes the same way round:
 //! it is renamed out of sight first, and deleted at leisure.
 
+#[cfg(feature = "object-stores")]
+pub(crate) mod bucket;
 pub(crate) mod claim;
 mod compressed;
+pub(crate) mod contract;
 #[cfg(any(feature = "cli", feature = "testing"))]
 pub(crate) mod description;
 pub(crate) mod directory;
 pub(crate) mod draft;
 #[cfg(feature = "cli")]
 pub(crate) mod export;
+mod folder;
 mod frame;
 pub(crate) mod fs;
 pub(crate) mod inspect;
@@ -28,8 +32,9 @@ pub(crate) mod safetensors;
 pub(crate) mod shard;
 pub(crate) mod sweep;
 pub(crate) mod typed;
+pub(crate) mod url;
 pub(crate) mod verify;
-pub(crate) mod writer;
+mod writer;
 
 pub use progress::Progress;
 

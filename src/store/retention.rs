@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::directory::{DAMAGED, KEEP, MANIFEST, RELEASED, TRASH, generation_path, is_ours, is_shard_name};
 use super::fs::{self, File, Outcome, if_present};
 use super::manifest::Manifest;
-use super::writer::Writer;
+use super::writer::FolderWriter;
 use crate::error::Error;
 
 /// How many of the generations that are known to stay each save looks at again, in case a mark was deleted by hand.
@@ -16,6 +16,9 @@ const LOOKED_AT_AGAIN: usize = 8;
 pub(crate) struct Spared {
     numbers: BTreeSet<u64>,
     looked_up_to: u64,
+    /// In an object store: the shards of each.
+    #[cfg(feature = "object-stores")]
+    pub(super) shards: std::collections::HashMap<super::manifest::Id, Vec<String>>,
 }
 
 impl Spared {
@@ -29,13 +32,13 @@ impl Spared {
     }
 }
 
-impl Writer {
+impl FolderWriter {
     /// Retires all but the newest `retain` generations and those marked to keep. The save has succeeded by now, so
     /// trouble is only logged.
-    pub fn retire(&self, retain: usize, spared: &mut Spared) {
+    pub fn retire_older(&self, retain: usize, spared: &mut Spared) {
         let warn = |failure| log::warn!("{}; the next checkpoint will try again", Error::from(failure));
         if self.names.iter().any(|name| name == RELEASED) {
-            fs::remove_file(&self.root.join(RELEASED)).unwrap_or_else(warn);
+            fs::remove_file(&self.next.root.join(RELEASED)).unwrap_or_else(warn);
             spared.numbers.clear();
         }
         spared.forget_a_few();
@@ -50,7 +53,7 @@ impl Writer {
 
     /// Returns whether the generation is to stay for good, as far as can be told now.
     fn retire_one(&self, number: u64) -> Outcome<bool> {
-        let path = generation_path(&self.root, number);
+        let path = generation_path(&self.next.root, number);
         if !fs::stat(&path)?.is_dir() {
             return Ok(true);
         }
@@ -65,11 +68,11 @@ impl Writer {
         if !written_by_us || names.iter().any(|name| name == KEEP) {
             return Ok(true);
         }
-        let trash = self.root.join(format!("{TRASH}{:032x}", rand::random::<u128>()));
+        let trash = self.next.root.join(format!("{TRASH}{:032x}", rand::random::<u128>()));
         if names.iter().all(|name| is_ours(name)) {
             fs::rename(&path, &trash)?;
         } else {
-            fs::create_dirs(&trash, self.access)?;
+            fs::create_dirs(&trash, self.next.access)?;
             for name in names.iter().filter(|name| is_ours(name)) {
                 fs::rename(&path.join(name), &trash.join(name))?;
             }
@@ -83,10 +86,11 @@ impl Writer {
         for shard in &self.damaged {
             let mut held = false;
             for &number in &self.older {
-                held |= if_present(fs::stat(&generation_path(&self.root, number).join(shard)))?.is_some();
+                held |=
+                    if_present(fs::stat(&generation_path(&self.next.root, number).join(shard)))?.is_some();
             }
             if !held {
-                fs::remove_file(&self.root.join(format!("{DAMAGED}{shard}")))?;
+                fs::remove_file(&self.next.root.join(format!("{DAMAGED}{shard}")))?;
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ use serde::de::{Deserializer, Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::fs::File;
+use super::contract::Input;
 use super::io::BLOCK;
 use super::manifest::{BufferRecord, bounded_shape, dtype_name, to_json};
 use crate::dtype::DType;
@@ -95,7 +95,7 @@ pub(crate) fn render(tensors: &[Tensor], mut metadata: Metadata) -> Result<Vec<u
 }
 
 /// Reads the header of anyone's file of `bytes`, and says where the data starts.
-pub(crate) fn read(path: &Path, file: &File, bytes: u64) -> Result<(u64, Contents)> {
+pub(crate) fn read(path: &Path, file: &mut dyn Input, bytes: u64) -> Result<(u64, Contents)> {
     let invalid = |why: String| err!(Checkpoint, "{} is not a valid safetensors file: {why}", path.display());
     let Some(rest) = bytes.checked_sub(8) else {
         return Err(invalid(format!("it has only {bytes} bytes")));

@@ -2,25 +2,39 @@
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
 
 use super::compressed::{FrameReader, FrameWriter, Unreadable};
-use super::directory::{COMPRESSED, mark_damaged};
-use super::fs::{self, Access, Failure, File};
-use super::io::{Aligned, BLOCK, CACHED_PIECE, Output, PIECE};
+use super::contract::{Input, Shards, Sink};
+use super::directory::COMPRESSED;
+use super::fs::Failure;
+use super::io::{Aligned, BLOCK, CACHED_PIECE, PIECE};
 use super::manifest::{PartRecord, ShardRecord, to_json};
-use crate::error::{Error, Result, err};
+use crate::error::{Error, Result, ensure, err};
 
-/// What the file system says of a file. If it has changed, someone has been at the file.
+/// What the store says of a file. If it has changed, someone has been at the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
     bytes: u64,
+    /// When it was last written, or the checksum of an object's tag.
     modified: (i64, i64),
 }
 
 impl Stamp {
+    pub fn bytes(self) -> u64 {
+        self.bytes
+    }
+
+    /// Some services quote a tag in one kind of reply and not in another.
+    #[cfg(feature = "object-stores")]
+    pub fn of_object(bytes: u64, tag: Option<&str>) -> Stamp {
+        Stamp {
+            bytes,
+            modified: (crc32_iscsi(tag.unwrap_or_default().trim_matches('"').as_bytes()).into(), 0),
+        }
+    }
+
     pub fn of(metadata: &Metadata) -> Stamp {
         Stamp { bytes: metadata.len(), modified: (metadata.mtime(), metadata.mtime_nsec()) }
     }
@@ -72,8 +86,7 @@ impl Sums {
 
 /// Writes a shard's data in order.
 pub(crate) struct ShardWriter {
-    path: PathBuf,
-    output: Output,
+    output: Box<dyn Sink>,
     record: ShardRecord,
     sums: Sums,
     frames: Option<FrameWriter>,
@@ -82,21 +95,20 @@ pub(crate) struct ShardWriter {
 impl ShardWriter {
     /// The checksums in `parts` are filled in on the way. The file's name says whether it is compressed.
     pub(super) fn create(
-        directory: &Path,
-        file: String,
-        access: Access,
+        create: impl FnOnce(u64) -> Result<Box<dyn Sink>>,
+        file: &str,
         header: &[u8],
         parts: Vec<PartRecord>,
         fingerprint: u128,
     ) -> Result<ShardWriter> {
-        let path = directory.join(&file);
         let (header_bytes, header_crc32c) = (header.len() as u64, crc32_iscsi(header));
         let frames = file.ends_with(COMPRESSED).then(|| FrameWriter::new(&parts));
         let frames_bytes = frames.as_ref().map(FrameWriter::most_bytes);
-        let record = ShardRecord { file, header_bytes, header_crc32c, frames_bytes, fingerprint, parts };
-        let mut output = Output::create(&path, access, record.file_bytes())?;
+        let record =
+            ShardRecord { file: file.into(), header_bytes, header_crc32c, frames_bytes, fingerprint, parts };
+        let mut output = create(record.file_bytes())?;
         output.append(header)?;
-        Ok(ShardWriter { path, output, record, sums: Sums::new(), frames })
+        Ok(ShardWriter { output, record, sums: Sums::new(), frames })
     }
 
     pub fn write(&mut self, data: &[u8]) -> Result<()> {
@@ -111,7 +123,7 @@ impl ShardWriter {
         let done = self.sums.feed(&self.record.parts, data);
         self.record.parts[first..].iter_mut().zip(done).for_each(|(part, sum)| part.crc32c = sum);
         match &mut self.frames {
-            Some(frames) => Ok(frames.write(data, &mut self.output)?),
+            Some(frames) => Ok(frames.write(data, &mut *self.output)?),
             None => Ok(self.output.append(data)?),
         }
     }
@@ -119,11 +131,11 @@ impl ShardWriter {
     /// Makes the shard durable.
     pub fn finish(mut self) -> Result<Stored> {
         self.write_at_once(&[])?;
-        match &mut self.record.frames_bytes {
-            Some(bytes) => *bytes = self.output.finish_short()? - self.record.header_bytes,
-            None => self.output.finish()?,
-        }
-        Ok(Stored::new(self.record, Stamp::of(&fs::stat(&self.path)?)))
+        let (stamp, mut record) = (self.output.close()?, self.record);
+        record.frames_bytes = record.frames_bytes.map(|_| stamp.bytes - record.header_bytes);
+        let is_whole = self.sums.part == record.parts.len() && stamp.bytes == record.file_bytes();
+        ensure!(is_whole, Internal, "{} did not get all of its data", record.file);
+        Ok(Stored::new(record, stamp))
     }
 }
 
@@ -131,7 +143,7 @@ impl ShardWriter {
 /// only once the whole shard has. Damage is marked in the checkpoint directory as it is found.
 pub(crate) struct ShardReader<'a> {
     place: Place<'a>,
-    file: File,
+    file: Box<dyn Input>,
     /// Whether the data goes straight from the disk to the caller's memory.
     direct: bool,
     /// Both count as if the shard were not compressed.
@@ -143,16 +155,14 @@ pub(crate) struct ShardReader<'a> {
 
 #[derive(Clone, Copy)]
 struct Place<'a> {
-    generation: &'a Path,
+    generation: &'a dyn Shards,
     record: &'a ShardRecord,
 }
 
 impl Place<'_> {
     fn damaged(self, why: impl std::fmt::Display) -> Error {
-        if let Some(root) = self.generation.parent() {
-            mark_damaged(root, &self.record.file);
-        }
-        err!(Checkpoint, "{} is damaged: {why}", self.generation.join(&self.record.file).display())
+        self.generation.mark_damaged(&self.record.file);
+        err!(Checkpoint, "{} is damaged: {why}", self.generation.path_of(&self.record.file).display())
     }
 
     fn failed(self, failure: Failure) -> Error {
@@ -163,28 +173,28 @@ impl Place<'_> {
         }
     }
 
-    fn open(self) -> Result<(File, Stamp)> {
-        let opened = File::open(&self.generation.join(&self.record.file), false);
-        let (file, metadata) = opened.map_err(|failure| self.failed(failure))?;
-        let (found, expected) = (metadata.len(), self.record.file_bytes());
+    fn check_size(self, stamp: Stamp) -> Result<Stamp> {
+        let (found, expected) = (stamp.bytes, self.record.file_bytes());
         if found != expected {
             let what = if found < expected { "truncated" } else { "too long" };
             return Err(self.damaged(format_args!("it is {what}, with {found} bytes instead of {expected}")));
         }
-        Ok((file, Stamp::of(&metadata)))
+        Ok(stamp)
     }
 }
 
 /// Checks that a shard is there and has the size that its record claims.
-pub(crate) fn check_size(generation: &Path, record: &ShardRecord) -> Result<Stamp> {
-    Place { generation, record }.open().map(|(_, stamp)| stamp)
+pub(crate) fn check_size(generation: &dyn Shards, record: &ShardRecord) -> Result<Stamp> {
+    let place = Place { generation, record };
+    place.check_size(generation.stamp(&record.file).map_err(|failure| place.failed(failure))?)
 }
 
 impl<'a> ShardReader<'a> {
     /// Opens the shard and checks its size and header, which is left at the front of `scratch`.
-    pub fn open(generation: &'a Path, record: &'a ShardRecord, scratch: &mut Aligned) -> Result<Self> {
+    pub fn open(generation: &'a dyn Shards, record: &'a ShardRecord, scratch: &mut Aligned) -> Result<Self> {
         let place = Place { generation, record };
-        let (file, _) = place.open()?;
+        let (mut file, stamp) = generation.open(&record.file).map_err(|failure| place.failed(failure))?;
+        place.check_size(stamp)?;
         let frames = record.frames_bytes.map(|_| FrameReader::new(record));
         let direct = file.go_direct() && frames.is_none();
         let bytes = record.header_bytes as usize;
@@ -210,7 +220,7 @@ impl<'a> ShardReader<'a> {
         let (place, parts) = (self.place, &self.place.record.parts);
         let count = (self.end - self.position).min(into.len() as u64) as usize;
         let outcome = match &mut self.frames {
-            Some(frames) => frames.read(&self.file, &mut into[..count]),
+            Some(frames) => frames.read(&mut *self.file, &mut into[..count]),
             None => {
                 let blocks = &mut into[..count.next_multiple_of(BLOCK)];
                 self.file.read(blocks, count, self.position).map_err(Unreadable::Failed)

@@ -12,7 +12,11 @@ pub(crate) fn check_is_local(path: &Path) -> Result<()> {
         so_far.push(step);
         let Component::Normal(name) = step else { continue };
         if let Some(advice) = name.to_str().and_then(advice_for).filter(|_| !so_far.exists()) {
-            return Err(err!(InvalidArgument, "{path:?} has {name:?} as the name of a folder: {advice}"));
+            // The rest is not quoted, since a URL may hold a password or a signature.
+            return Err(err!(
+                InvalidArgument,
+                "a path that starts {so_far:?} has {name:?} as the name of a folder: {advice}"
+            ));
         }
     }
     Ok(())
@@ -26,9 +30,9 @@ fn advice_for(name: &str) -> Option<&'static str> {
     };
     match name.strip_suffix(':') {
         Some(scheme) if scheme.eq_ignore_ascii_case("file") => Some("write the path without file://"),
-        Some(scheme) if is_scheme(scheme) => {
-            Some("ctxpool takes the path of a local or mounted folder, not a URL")
-        }
+        Some(scheme) if is_scheme(scheme) => Some(
+            "that is a path, not a URL. Where s3://, gs:// or az:// is taken, give it whole, and in Java as a Location",
+        ),
         _ => name.starts_with(['~', '$']).then_some("only a shell expands that, so write the path out"),
     }
 }

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Progress;
-use super::directory::{Held, MANIFEST};
+use super::contract::Held;
+use super::directory::MANIFEST;
 use super::io::Aligned;
 use super::manifest::ShardRecord;
 use super::shard::ShardReader;
@@ -90,7 +91,7 @@ pub fn verify_with(directory: impl AsRef<Path>, options: &VerifyOptions) -> Resu
     let bytes = shards.iter().map(ShardRecord::data_bytes).sum();
     let done = Mutex::new(0);
     let outcomes = parallel::map(&shards, |scratch: &mut Aligned, shard| {
-        let reader = ShardReader::open(&held.path, shard, scratch);
+        let reader = ShardReader::open(&*held.files, shard, scratch);
         let outcome = reader.and_then(|mut reader| reader.drain(scratch, |_| Ok(())));
         if let Some(listener) = &options.progress {
             let mut done = done.lock();

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::ModelFile;
+use super::RangeReader;
 use crate::dtype::DType;
 use crate::error::{Error, Result, err};
 use crate::store::io::CACHED_PIECE;
@@ -28,18 +28,17 @@ impl Conversion {
     }
 }
 
-/// Reads on from an offset of a file, converting.
+/// Converts a range of a file as it is read.
 pub(crate) struct ConvertingReader<'a> {
-    file: &'a ModelFile,
-    offset: u64,
+    reader: RangeReader<'a>,
     conversion: Conversion,
     halves: Vec<u16>,
     floats: Vec<f32>,
 }
 
 impl<'a> ConvertingReader<'a> {
-    pub fn new(file: &'a ModelFile, offset: u64, conversion: Conversion) -> Self {
-        ConvertingReader { file, offset, conversion, halves: Vec::new(), floats: Vec::new() }
+    pub fn new(reader: RangeReader<'a>, conversion: Conversion) -> Self {
+        ConvertingReader { reader, conversion, halves: Vec::new(), floats: Vec::new() }
     }
 
     /// Fills `into`, which is whole, aligned values of the new type.
@@ -54,21 +53,21 @@ impl<'a> ConvertingReader<'a> {
                 floats.resize(count, 0.0);
                 self.read_floats(&mut floats)?;
                 if let Some(at) = narrow(&floats, to, cast_slice_mut(piece)) {
-                    return Err(self.too_large(self.offset + at as u64 * from.size(), floats[at]));
+                    return Err(self
+                        .too_large(self.reader.left.start - (count - at) as u64 * from.size(), floats[at]));
                 }
                 self.floats = floats;
             }
-            self.offset += count as u64 * from.size();
         }
         Ok(())
     }
 
     fn read_floats(&mut self, into: &mut [f32]) -> Result<()> {
         if self.conversion.from == DType::F32 {
-            return self.file.read(cast_slice_mut(into), self.offset);
+            return self.reader.read(cast_slice_mut(into));
         }
         self.halves.resize(into.len(), 0);
-        self.file.read(cast_slice_mut(&mut self.halves), self.offset)?;
+        self.reader.read(cast_slice_mut(&mut self.halves))?;
         match self.conversion.from {
             DType::F16 => cast_slice::<_, f16>(&self.halves).convert_to_f32_slice(into),
             _ => cast_slice::<_, bf16>(&self.halves).convert_to_f32_slice(into),
@@ -77,16 +76,16 @@ impl<'a> ConvertingReader<'a> {
     }
 
     fn too_large(&self, offset: u64, value: f32) -> Error {
-        if let Err(changed) = self.file.check_unwritten() {
+        if let Err(changed) = self.reader.file.check_unwritten() {
             return changed;
         }
         let holder =
-            self.file.tensors.iter().find(|(start, it)| (*start..start + it.bytes).contains(&offset));
+            self.reader.file.tensors.iter().find(|(start, it)| (*start..start + it.bytes).contains(&offset));
         let name = holder.map_or("", |(_, tensor)| &tensor.name);
         err!(
             Checkpoint,
             "{name:?} in {} holds {value:e}, which would be infinite as {}; load that tensor as it is",
-            self.file.path.display(),
+            self.reader.file.path.display(),
             self.conversion.to
         )
     }

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
+use super::source::source_of;
 use super::{ModelFile, read_homes, read_index};
 use crate::error::{Result, ensure, err};
-use crate::store::directory::{generation_number, is_shard_name};
-use crate::store::fs;
-use crate::store::io::{PIECE, read_bounded};
+use crate::store::directory::{HEAD, generation_number, is_shard_name};
+use crate::store::io::PIECE;
 
 const WEIGHTS: &str = ".safetensors";
 const PLAIN_INDEX: &str = ".safetensors.index.json";
@@ -18,7 +18,7 @@ const UNFINISHED: [&str; 8] =
 pub(super) fn read(folder: &Path) -> Result<Vec<ModelFile>> {
     let names = visible_names(folder)?;
     ensure!(
-        !names.iter().any(|name| is_shard_name(name) || generation_number(name).is_some()),
+        !names.iter().any(|name| is_shard_name(name) || generation_number(name).is_some() || name == HEAD),
         Checkpoint,
         "{} holds a checkpoint rather than a model; restore it instead",
         folder.display()
@@ -52,7 +52,7 @@ pub(super) fn read(folder: &Path) -> Result<Vec<ModelFile>> {
 
 /// Hidden files include the `._` companions that macOS leaves beside real ones.
 fn visible_names(folder: &Path) -> Result<Vec<String>> {
-    let mut names = fs::list(folder)?;
+    let mut names = source_of(folder)?.list(folder)?;
     names.retain(|name| !name.starts_with('.'));
     names.sort();
     Ok(names)
@@ -146,7 +146,8 @@ fn read_indexed(
         // Mistral's models come with such a file, in which the tensors have other names. It is often left undownloaded.
         let may_have_others = name.starts_with("consolidated");
         let is_pointer = || {
-            read_bounded(&folder.join(name), true, 1024)
+            source_of(folder)
+                .and_then(|it| it.read(&folder.join(name), 1024))
                 .is_ok_and(|it| it.starts_with(b"version https://git-lfs"))
         };
         if (may_have_others && is_pointer()) || is_unsharded_variant(name, index) {
@@ -179,10 +180,15 @@ fn agrees(copy: &ModelFile, files: &[ModelFile], may_have_others: bool) -> Resul
             found if may_have_others && found.is_none_or(|(.., own)| own.dtype != tensor.dtype) => continue,
             _ => return Ok(false),
         };
+        if tensor.bytes == 0 {
+            continue;
+        }
+        let (mut own, mut copied) =
+            (file.reader(at..at + tensor.bytes)?, copy.reader(*copy_at..copy_at + tensor.bytes)?);
         for offset in (0..tensor.bytes).step_by(PIECE) {
             let count = (tensor.bytes - offset).min(PIECE as u64) as usize;
             let [ours, theirs] = pieces.each_mut().map(|piece| &mut piece[..count]);
-            file.read(ours, at + offset).and_then(|()| copy.read(theirs, copy_at + offset))?;
+            own.read(ours).and_then(|()| copied.read(theirs))?;
             if ours != theirs {
                 return Ok(false);
             }

@@ -6,16 +6,20 @@ mod choice;
 pub(crate) mod floats;
 mod folder;
 pub(super) mod index;
+#[cfg(feature = "object-stores")]
+mod objects;
+mod source;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::os::unix::fs::MetadataExt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::fs::{self, File};
-use super::io::read_bounded;
+use source::{Version, source_of};
+
+use super::contract::Input;
+use super::fs::Failure;
 use super::safetensors::{self, Contents, MAX_HEADER_BYTES, Metadata, Tensor};
-use super::shard::Stamp;
-use super::typed::check_is_local;
+use super::url::Url;
 use crate::error::{Error, Result, err};
 
 /// No name appears twice in it.
@@ -28,16 +32,14 @@ pub(crate) struct ModelFile {
     pub tensors: Vec<(u64, Tensor)>,
     pub metadata: Metadata,
     path: PathBuf,
-    file: File,
-    inode: u64,
-    stamp: Stamp,
+    version: Box<dyn Version>,
 }
 
 impl Model {
     /// Reads and checks every header.
     pub fn open(path: &Path) -> Result<Model> {
-        check_is_local(path)?;
-        let files = if fs::is_dir(path)? {
+        let path = &Url::parse(path)?.map_or_else(|| path.to_owned(), |url| url.to_path());
+        let files = if source_of(path)?.is_folder(path)? {
             folder::read(path)?
         } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
             read_index(path)?
@@ -64,10 +66,10 @@ impl Model {
     /// before they were opened.
     pub fn check_one_version(&self) -> Result<()> {
         for file in self.files.iter().filter(|_| self.files.len() > 1) {
-            let is_same = |(_, now): (File, std::fs::Metadata)| {
-                (now.ino(), Stamp::of(&now)) == (file.inode, file.stamp)
-            };
-            if !File::open(&file.path, true).is_ok_and(is_same) {
+            if !source_of(&file.path)?
+                .open(&file.path)
+                .is_ok_and(|now| now.identity() == file.version.identity())
+            {
                 return Err(file.changed());
             }
         }
@@ -77,25 +79,31 @@ impl Model {
 
 impl ModelFile {
     fn open(path: PathBuf) -> Result<ModelFile> {
-        let (file, found) = File::open(&path, true)?;
-        let (mut end, Contents { tensors, metadata }) = safetensors::read(&path, &file, found.len())?;
+        let version = source_of(&path)?.open(&path)?;
+        let bytes = version.identity().1.bytes();
+        let (mut end, Contents { tensors, metadata }) =
+            safetensors::read(&path, &mut *version.input(0..bytes)?, bytes)?;
         let place = |tensor: Tensor| {
             end += tensor.bytes;
             (end - tensor.bytes, tensor)
         };
         let tensors = tensors.into_iter().map(place).collect();
-        Ok(ModelFile { tensors, metadata, path, file, inode: found.ino(), stamp: Stamp::of(&found) })
+        Ok(ModelFile { tensors, metadata, path, version })
     }
 
-    pub fn read(&self, into: &mut [u8], offset: u64) -> Result<()> {
-        self.file
-            .read(into, into.len(), offset)
-            .map_err(|failure| self.check_unwritten().err().unwrap_or(failure.into()))
+    /// Starts to read a range that is not empty.
+    pub fn reader(&self, range: Range<u64>) -> Result<RangeReader<'_>> {
+        let input = self.version.input(range.clone()).map_err(|failure| self.explain(failure))?;
+        Ok(RangeReader { file: self, input, left: range })
+    }
+
+    fn explain(&self, failure: Failure) -> Error {
+        if self.version.was_overwritten(true).unwrap_or(false) { self.changed() } else { failure.into() }
     }
 
     /// Fails if someone has written over the file in place since it was opened.
-    pub fn check_unwritten(&self) -> Result<()> {
-        if Stamp::of(&self.file.metadata()?) == self.stamp { Ok(()) } else { Err(self.changed()) }
+    fn check_unwritten(&self) -> Result<()> {
+        if self.version.was_overwritten(false)? { Err(self.changed()) } else { Ok(()) }
     }
 
     fn changed(&self) -> Error {
@@ -107,8 +115,24 @@ impl ModelFile {
     }
 }
 
+/// What it gives is of one version only once it has reached its end.
+pub(crate) struct RangeReader<'a> {
+    file: &'a ModelFile,
+    input: Box<dyn Input + 'a>,
+    left: Range<u64>,
+}
+
+impl RangeReader<'_> {
+    /// Fills `into`.
+    pub fn read(&mut self, into: &mut [u8]) -> Result<()> {
+        self.input.read(into, into.len(), self.left.start).map_err(|failure| self.file.explain(failure))?;
+        self.left.start += into.len() as u64;
+        if self.left.is_empty() { self.file.check_unwritten() } else { Ok(()) }
+    }
+}
+
 fn read_homes(index: &Path) -> Result<BTreeMap<String, String>> {
-    index::parse_index(&read_bounded(index, true, MAX_HEADER_BYTES)?)
+    index::parse_index(&source_of(index)?.read(index, MAX_HEADER_BYTES)?)
         .map_err(|why| err!(Checkpoint, "{} is not a valid model index: {why}", index.display()))
 }
 

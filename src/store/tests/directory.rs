@@ -125,7 +125,8 @@ fn verify_names_every_damaged_shard_and_none_is_reused() {
     fs::OpenOptions::new().write(true).open(path(1)).unwrap().set_len(6000).unwrap();
     fs::remove_file(path(2)).unwrap();
     let reusable = || {
-        let writer = Writer::open(root.path(), Access::Owner, &Sweeper::default(), |_| Ok(false)).unwrap();
+        let writer =
+            FolderWriter::open(root.path(), Access::Owner, &Sweeper::default(), |_| Ok(false)).unwrap();
         shards.iter().map(|shard| writer.can_reuse(1, shard)).collect::<Vec<_>>()
     };
     assert_eq!(reusable(), [true, false, false, true]);
@@ -188,18 +189,17 @@ fn a_newest_generation_that_lost_all_its_files_is_not_passed_over() {
 }
 
 #[test]
-fn a_second_writer_and_an_unknown_newest_generation_are_refused() {
+fn a_second_writer_is_refused_and_the_next_knows_the_newest_generation() {
     let root = tempdir().unwrap();
-    let open = || Writer::open(root.path(), Access::Owner, &Sweeper::default(), |_| Ok(false));
+    let open = || FolderWriter::open(root.path(), Access::Owner, &Sweeper::default(), |_| Ok(false));
     let first = open().unwrap();
     assert_fails(open(), "another writer");
-    assert_eq!(first.check_lineage(|_| false, None).unwrap(), None);
+    assert_eq!(first.last_id().unwrap(), None);
     drop(first);
 
     save(root.path(), &[], &[("a", b"1")]).unwrap();
     let id = Held::require(root.path(), None).unwrap().manifest().unwrap().id;
-    assert_eq!(open().unwrap().check_lineage(|other| other == id, None).unwrap(), Some(id));
-    assert_fails(open().unwrap().check_lineage(|other| other != id, None), "neither wrote nor restored");
+    assert_eq!(open().unwrap().last_id().unwrap(), Some(id));
     assert_fails(read(&generation_path(root.path(), 1)), "name the directory above it");
 }
 

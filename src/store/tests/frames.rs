@@ -8,8 +8,9 @@ use rand::{Rng, RngExt, SeedableRng};
 use tempfile::{TempDir, tempdir};
 
 use super::*;
+use crate::store::folder::GenerationFolder;
 use crate::store::frame::{Decoder, Encoder, HEAD, Head, MAX_DATA};
-use crate::store::io::BLOCK;
+use crate::store::io::{BLOCK, Output};
 use crate::store::manifest::ShardRecord;
 use crate::store::shard::ShardWriter;
 
@@ -31,11 +32,17 @@ fn shard_of(parts: &[(usize, Vec<u8>)], piece: usize) -> (TempDir, ShardRecord) 
         index: 0,
         width: *width,
     });
-    let (root, name) = (tempdir().unwrap(), "shard-1-1.compressed".into());
-    let folder = root.path().join("gen");
+    let (root, name) = (tempdir().unwrap(), "shard-1-1.compressed");
+    let folder = root.path().join("gen-00000001");
     fs::create_dir(&folder).unwrap();
-    let mut shard =
-        ShardWriter::create(&folder, name, Access::Owner, &[0; BLOCK], records.collect(), 0).unwrap();
+    let mut shard = ShardWriter::create(
+        |bytes| Ok(Box::new(Output::create(&folder.join(name), Access::Owner, bytes)?)),
+        name,
+        &[0; BLOCK],
+        records.collect(),
+        0,
+    )
+    .unwrap();
     all_of(parts).chunks(piece).for_each(|piece| shard.write(piece).unwrap());
     (root, shard.finish().unwrap().record)
 }
@@ -45,7 +52,8 @@ fn all_of(parts: &[(usize, Vec<u8>)]) -> Vec<u8> {
 }
 
 fn read_back(root: &TempDir, record: &ShardRecord, blocks: usize) -> Result<Vec<u8>> {
-    let (folder, mut room, mut data) = (root.path().join("gen"), Aligned::new(blocks * BLOCK), Vec::new());
+    let (folder, mut room, mut data) =
+        (GenerationFolder::unlocked(root.path(), 1), Aligned::new(blocks * BLOCK), Vec::new());
     let mut reader = ShardReader::open(&folder, record, &mut Aligned::default())?;
     loop {
         match reader.read(&mut room)? {
@@ -93,7 +101,7 @@ fn a_plane_that_does_not_shrink_is_stored_as_it_is() {
 fn every_changed_byte_of_a_compressed_shard_is_found() {
     let random = &mut StdRng::seed_from_u64(2);
     let (root, mut record) = shard_of(&[(2, weights(random, 2, 100)), (1, vec![5; 90])], 64);
-    let path = root.path().join("gen").join(&record.file);
+    let path = root.path().join("gen-00000001").join(&record.file);
     let whole = fs::read(&path).unwrap();
     for at in BLOCK..whole.len() {
         let mut changed = whole.clone();

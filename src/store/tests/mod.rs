@@ -7,14 +7,14 @@ mod readers;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::directory::Held;
+use super::contract::{Contents, Held, Writer};
 use super::fs::Access;
 use super::io::Aligned;
 use super::manifest::{BufferRecord, DeviceRecord, Manifest, PartRecord, to_json};
 use super::safetensors::{Tensor, render};
 use super::shard::{ShardReader, Stored};
 use super::sweep::Sweeper;
-use super::writer::Writer;
+use super::writer::FolderWriter;
 use crate::dtype::DType;
 use crate::error::Result;
 
@@ -29,13 +29,13 @@ fn tensor(name: &str, bytes: usize) -> Tensor {
 /// Commits the shards in `reused`, from the generation before, and a new shard for each of `fresh`.
 fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<Vec<Arc<Stored>>> {
     let sweeper = Sweeper::default();
-    let writer = Writer::open(root, Access::Owner, &sweeper, |_| Ok(false))?;
+    let mut writer = FolderWriter::open(root, Access::Owner, &sweeper, |_| Ok(false))?;
     writer.begin(0)?;
     let mut shards = Vec::new();
     for shard in reused {
-        shards.push(match writer.link(writer.number - 1, shard) {
+        shards.push(match writer.link(writer.next.number - 1, shard) {
             true => shard.clone(),
-            false => Arc::new(writer.copy(writer.number - 1, shard, &mut Aligned::default())?),
+            false => Arc::new(writer.copy(writer.next.number - 1, shard, &mut Aligned::default())?),
         });
     }
     for (index, &(name, data)) in fresh.iter().enumerate() {
@@ -62,8 +62,13 @@ fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<
         bytes: part.bytes,
     });
     let devices = vec![DeviceRecord { ordinal: 0, name: "test".into(), total_memory: 0 }];
-    let manifest = Manifest { id: writer.id, generation: writer.number, devices, ..Manifest::default() };
-    writer.commit(&manifest, &to_json(&buffers.collect::<Vec<_>>()), &shards, || Ok(()))?;
+    let manifest =
+        Manifest { id: writer.next.id, generation: writer.next.number, devices, ..Manifest::default() };
+    let buffers = &to_json(&buffers.collect::<Vec<_>>());
+    writer.commit(
+        &Contents { manifest: &manifest, buffers, shards: &shards, keep: false, retain: 2 },
+        &|| Ok(()),
+    )?;
     writer.retire(2, &mut Default::default());
     sweeper.wait();
     Ok(shards)
@@ -74,7 +79,7 @@ fn read(root: &Path) -> Result<(u64, Vec<Vec<u8>>)> {
     let (held, mut scratch, mut shards) = (Held::require(root, None)?, Aligned::default(), Vec::new());
     for record in &held.manifest()?.shards {
         let mut data = Vec::new();
-        ShardReader::open(&held.path, record, &mut scratch)?.drain(&mut scratch, |piece| {
+        ShardReader::open(&*held.files, record, &mut scratch)?.drain(&mut scratch, |piece| {
             data.extend_from_slice(piece);
             Ok(())
         })?;

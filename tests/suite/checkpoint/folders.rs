@@ -8,7 +8,7 @@ use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use super::*;
 
 /// A file in which each tensor is one byte.
-fn file_of(tensors: &[(&str, u8)], metadata: &[(&str, &str)]) -> Vec<u8> {
+pub(super) fn file_of(tensors: &[(&str, u8)], metadata: &[(&str, &str)]) -> Vec<u8> {
     let views = tensors.iter().map(|(name, value)| {
         (*name, TensorView::new(Dtype::U8, vec![1], std::slice::from_ref(value)).unwrap())
     });

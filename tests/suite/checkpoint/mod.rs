@@ -1,5 +1,6 @@
 //! Checkpoint, restore, suspend, load and export.
 
+mod buckets;
 mod compression;
 mod cut;
 mod damage;

@@ -15,7 +15,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// The command that Cargo built beside this test, or else the one on the PATH. It inherits no address.
-fn ctxpool(arguments: &[&str]) -> Command {
+pub fn ctxpool(arguments: &[&str]) -> Command {
     let built = std::env::current_exe().unwrap().parent().unwrap().with_file_name("ctxpool");
     let mut command = Command::new(if built.is_file() { built } else { "ctxpool".into() });
     command.args(arguments).env_remove("CTXPOOL_CONTROL_ADDRESS");

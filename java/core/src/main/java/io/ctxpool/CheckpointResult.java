@@ -65,7 +65,9 @@ public final class CheckpointResult {
     return elapsed;
   }
 
-  /** The new generation's own directory. */
+  /**
+   * The new generation's own directory. In an object store it has none, and this is only a label.
+   */
   public Path path() {
     return path;
   }

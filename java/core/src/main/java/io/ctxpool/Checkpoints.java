@@ -13,6 +13,11 @@ public final class Checkpoints {
 
   /** The committed generations, oldest first. A directory that does not exist has none. */
   public static List<Generation> generations(Path directory) {
+    return generations(Location.of(directory));
+  }
+
+  /** As {@link #generations(Path)}, in a folder or an object store. */
+  public static List<Generation> generations(Location directory) {
     String path = open(directory);
     String[] all = Operation.get(operation -> NativeCheckpoints.generations(path));
     return IntStream.range(0, all.length / FIELDS)
@@ -22,6 +27,11 @@ public final class Checkpoints {
 
   /** Marks a generation so that retention spares it, or takes the mark off. */
   public static void keep(Path directory, long generation, boolean kept) {
+    keep(Location.of(directory), generation, kept);
+  }
+
+  /** As {@link #keep(Path, long, boolean)}, in a folder or an object store. */
+  public static void keep(Location directory, long generation, boolean kept) {
     String path = open(directory);
     Operation.run(operation -> NativeCheckpoints.keep(path, generation, kept));
   }
@@ -32,19 +42,29 @@ public final class Checkpoints {
    * @throws CheckpointException naming each damaged file
    */
   public static void verify(Path directory) {
+    verify(Location.of(directory));
+  }
+
+  /** As {@link #verify(Path)}, in a folder or an object store. */
+  public static void verify(Location directory) {
     String path = open(directory);
     Operation.run(operation -> NativeCheckpoints.verify(path, -1));
   }
 
   /** As {@link #verify(Path)}, for the given generation. */
   public static void verify(Path directory, long generation) {
+    verify(Location.of(directory), generation);
+  }
+
+  /** As {@link #verify(Path, long)}, in a folder or an object store. */
+  public static void verify(Location directory, long generation) {
     String path = open(directory);
     long number = Errors.atLeast(1, "a generation", generation);
     Operation.run(operation -> NativeCheckpoints.verify(path, number));
   }
 
-  private static String open(Path directory) {
+  private static String open(Location directory) {
     NativeLibrary.load();
-    return NativeCheckpoints.path(directory);
+    return directory.text;
   }
 }

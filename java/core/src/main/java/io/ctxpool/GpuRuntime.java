@@ -280,8 +280,13 @@ public final class GpuRuntime extends Scope {
    * @throws GpuException if the address is taken
    */
   public ControlServer serve(String address, Path root) {
+    return serve(address, Location.of(root));
+  }
+
+  /** As {@link #serve(String, Path)}, in a folder or an object store. */
+  public ControlServer serve(String address, Location root) {
     Objects.requireNonNull(address, "address");
-    return new ControlServer(NativeControl.serve(handle, address, NativeCheckpoints.path(root)));
+    return new ControlServer(NativeControl.serve(handle, address, root.text));
   }
 
   /** Totals of the checkpoints so far. Never waits. */

@@ -207,12 +207,22 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    *     this scope neither wrote nor restored from. Earlier generations are unharmed
    */
   public CheckpointResult checkpoint(Path directory) {
+    return checkpoint(Location.of(directory));
+  }
+
+  /** As {@link #checkpoint(Path)}, in a folder or an object store. */
+  public CheckpointResult checkpoint(Location directory) {
     return checkpoint(directory, CheckpointOptions.DEFAULTS);
   }
 
   /** As {@link #checkpoint(Path)}, with options. */
   public CheckpointResult checkpoint(Path directory, CheckpointOptions options) {
-    String path = NativeCheckpoints.path(directory);
+    return checkpoint(Location.of(directory), options);
+  }
+
+  /** As {@link #checkpoint(Path, CheckpointOptions)}, in a folder or an object store. */
+  public CheckpointResult checkpoint(Location directory, CheckpointOptions options) {
+    String path = directory.text;
     Callbacks progress = Callbacks.ofListener(options.progress);
     return new CheckpointResult(
         Operation.cut(
@@ -225,16 +235,27 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   /**
    * As {@link #checkpoint(Path)}, but returns once the snapshot is taken, after waiting for this
    * scope's previous checkpoint. The future completes when the data is durable; cancelling it stops
-   * nothing. A JVM that exits waits for it, for the {@code cutTimeout} setting at most.
+   * nothing. A JVM that exits waits for it, for most of the {@code cutTimeout} setting.
    */
   public CompletableFuture<CheckpointResult> checkpointAsync(Path directory) {
+    return checkpointAsync(Location.of(directory));
+  }
+
+  /** As {@link #checkpointAsync(Path)}, in a folder or an object store. */
+  public CompletableFuture<CheckpointResult> checkpointAsync(Location directory) {
     return checkpointAsync(directory, CheckpointOptions.DEFAULTS);
   }
 
   /** As {@link #checkpointAsync(Path)}, with options. */
   public CompletableFuture<CheckpointResult> checkpointAsync(
       Path directory, CheckpointOptions options) {
-    String path = NativeCheckpoints.path(directory);
+    return checkpointAsync(Location.of(directory), options);
+  }
+
+  /** As {@link #checkpointAsync(Path, CheckpointOptions)}, in a folder or an object store. */
+  public CompletableFuture<CheckpointResult> checkpointAsync(
+      Location directory, CheckpointOptions options) {
+    String path = directory.text;
     Callbacks progress = Callbacks.ofListener(options.progress);
     long pending =
         Operation.cut(
@@ -263,13 +284,26 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * @throws CheckpointException now, if the directory would be refused; so restore first
    */
   public PeriodicCheckpoints checkpointEvery(Path directory, Duration period) {
+    return checkpointEvery(Location.of(directory), period);
+  }
+
+  /** As {@link #checkpointEvery(Path, Duration)}, in a folder or an object store. */
+  public PeriodicCheckpoints checkpointEvery(Location directory, Duration period) {
     return checkpointEvery(directory, period, CheckpointOptions.DEFAULTS);
   }
 
   /** As {@link #checkpointEvery(Path, Duration)}, with options. */
   public PeriodicCheckpoints checkpointEvery(
       Path directory, Duration period, CheckpointOptions options) {
-    String path = NativeCheckpoints.path(directory);
+    return checkpointEvery(Location.of(directory), period, options);
+  }
+
+  /**
+   * As {@link #checkpointEvery(Path, Duration, CheckpointOptions)}, in a folder or an object store.
+   */
+  public PeriodicCheckpoints checkpointEvery(
+      Location directory, Duration period, CheckpointOptions options) {
+    String path = directory.text;
     long nanos = Errors.nanos("the period", period);
     Callbacks progress = Callbacks.ofListener(options.progress);
     long handle =
@@ -292,13 +326,27 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * @throws CheckpointException now, if the directory would be refused; so restore first
    */
   public ShutdownCheckpoint checkpointOnShutdown(Path directory, Duration limit) {
+    return checkpointOnShutdown(Location.of(directory), limit);
+  }
+
+  /** As {@link #checkpointOnShutdown(Path, Duration)}, in a folder or an object store. */
+  public ShutdownCheckpoint checkpointOnShutdown(Location directory, Duration limit) {
     return checkpointOnShutdown(directory, limit, CheckpointOptions.DEFAULTS);
   }
 
   /** As {@link #checkpointOnShutdown(Path, Duration)}, with options. */
   public ShutdownCheckpoint checkpointOnShutdown(
       Path directory, Duration limit, CheckpointOptions options) {
-    String path = NativeCheckpoints.path(directory);
+    return checkpointOnShutdown(Location.of(directory), limit, options);
+  }
+
+  /**
+   * As {@link #checkpointOnShutdown(Path, Duration, CheckpointOptions)}, in a folder or an object
+   * store.
+   */
+  public ShutdownCheckpoint checkpointOnShutdown(
+      Location directory, Duration limit, CheckpointOptions options) {
+    String path = directory.text;
     long nanos = Errors.nanos("the limit", limit);
     Callbacks progress = Callbacks.ofListener(options.progress);
     long handle =
@@ -320,11 +368,21 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    *     or shape. Nothing changes until every byte has been verified
    */
   public RestoreResult restore(Path directory) {
+    return restore(Location.of(directory));
+  }
+
+  /** As {@link #restore(Path)}, in a folder or an object store. */
+  public RestoreResult restore(Location directory) {
     return restore(directory, RestoreOptions.DEFAULTS);
   }
 
   /** As {@link #restore(Path)}, with options. */
   public RestoreResult restore(Path directory, RestoreOptions options) {
+    return restore(Location.of(directory), options);
+  }
+
+  /** As {@link #restore(Path, RestoreOptions)}, in a folder or an object store. */
+  public RestoreResult restore(Location directory, RestoreOptions options) {
     return bringBack(directory, options, /* required= */ true).orElseThrow();
   }
 
@@ -332,17 +390,27 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * As {@link #restore(Path)}, but empty if nothing was ever committed there. Damage still throws.
    */
   public Optional<RestoreResult> restoreIfPresent(Path directory) {
+    return restoreIfPresent(Location.of(directory));
+  }
+
+  /** As {@link #restoreIfPresent(Path)}, in a folder or an object store. */
+  public Optional<RestoreResult> restoreIfPresent(Location directory) {
     return restoreIfPresent(directory, RestoreOptions.DEFAULTS);
   }
 
   /** As {@link #restoreIfPresent(Path)}, with options. */
   public Optional<RestoreResult> restoreIfPresent(Path directory, RestoreOptions options) {
+    return restoreIfPresent(Location.of(directory), options);
+  }
+
+  /** As {@link #restoreIfPresent(Path, RestoreOptions)}, in a folder or an object store. */
+  public Optional<RestoreResult> restoreIfPresent(Location directory, RestoreOptions options) {
     return bringBack(directory, options, /* required= */ false);
   }
 
   private Optional<RestoreResult> bringBack(
-      Path directory, RestoreOptions options, boolean required) {
-    String path = NativeCheckpoints.path(directory);
+      Location directory, RestoreOptions options, boolean required) {
+    String path = directory.text;
     Callbacks progress = Callbacks.ofListener(options.progress);
     return Operation.cut(
         runtime(),
@@ -406,12 +474,22 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * @return the buffers, by their names in the files
    */
   public Map<String, DeviceBuffer> load(Path model, int device) {
+    return load(Location.of(model), device);
+  }
+
+  /** As {@link #load(Path, int)}, in a folder or an object store. */
+  public Map<String, DeviceBuffer> load(Location model, int device) {
     return load(model, device, LoadOptions.DEFAULTS);
   }
 
   /** As {@link #load(Path, int)}, with options. */
   public Map<String, DeviceBuffer> load(Path model, int device, LoadOptions options) {
-    String path = NativeCheckpoints.path(model);
+    return load(Location.of(model), device, options);
+  }
+
+  /** As {@link #load(Path, int, LoadOptions)}, in a folder or an object store. */
+  public Map<String, DeviceBuffer> load(Location model, int device, LoadOptions options) {
+    String path = model.text;
     Callbacks progress = Callbacks.ofListener(options.progress);
     return byLocalName(
         Operation.cut(
@@ -432,12 +510,22 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * Writes this scope's named buffers, each whole and all from one moment, as one safetensors file.
    */
   public void export(Path file) {
+    export(Location.of(file));
+  }
+
+  /** As {@link #export(Path)}, in a folder or an object store. */
+  public void export(Location file) {
     export(file, CheckpointOptions.DEFAULTS);
   }
 
   /** As {@link #export(Path)}, with options. Those about generations have no effect. */
   public void export(Path file, CheckpointOptions options) {
-    String path = NativeCheckpoints.path(file);
+    export(Location.of(file), options);
+  }
+
+  /** As {@link #export(Path, CheckpointOptions)}, in a folder or an object store. */
+  public void export(Location file, CheckpointOptions options) {
+    String path = file.text;
     Callbacks progress = Callbacks.ofListener(options.progress);
     Operation.runCut(
         runtime(),

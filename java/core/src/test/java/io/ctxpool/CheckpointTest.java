@@ -23,10 +23,10 @@ import java.util.concurrent.CopyOnWriteArrayList;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.function.BooleanSupplier;
+import java.util.stream.IntStream;
 import jdk.jfr.consumer.RecordedEvent;
 import jdk.jfr.consumer.RecordingStream;
 import org.junit.jupiter.api.AfterEach;
-import java.util.stream.IntStream;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.function.Executable;
 import org.junit.jupiter.api.io.TempDir;
@@ -313,7 +313,8 @@ class CheckpointTest {
   void aCompressedCheckpointIsSmallerAndRestores() {
     int[] values = IntStream.range(0, 10_000).toArray();
     DeviceBuffer buffer = put("w", values);
-    CheckpointResult saved = gpu.checkpoint(dir, CheckpointOptions.builder().compress(true).build());
+    CheckpointResult saved =
+        gpu.checkpoint(dir, CheckpointOptions.builder().compress(true).build());
     assertTrue(saved.bytesWritten() < saved.bytes() / 2, saved.toString());
     buffer.close();
     gpu.restore(dir);

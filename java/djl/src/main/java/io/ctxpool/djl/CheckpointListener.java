@@ -7,6 +7,7 @@ import ai.djl.training.Trainer;
 import ai.djl.training.listener.TrainingListenerAdapter;
 import io.ctxpool.CheckpointOptions;
 import io.ctxpool.ContextPool;
+import io.ctxpool.Location;
 import io.ctxpool.Scope;
 import java.nio.file.Path;
 import java.util.LinkedHashMap;
@@ -33,7 +34,7 @@ import org.jspecify.annotations.Nullable;
  */
 public final class CheckpointListener extends TrainingListenerAdapter {
   private final Scope scope;
-  private final Path directory;
+  private final Location directory;
   private final CheckpointOptions options;
   private final long everyBatches;
   private final SavedModel saved;
@@ -59,6 +60,11 @@ public final class CheckpointListener extends TrainingListenerAdapter {
    * @param pool lends the context that copies them
    */
   public static Builder builder(Scope scope, ContextPool pool, Path directory) {
+    return builder(scope, pool, Location.of(Objects.requireNonNull(directory, "directory")));
+  }
+
+  /** As {@link #builder(Scope, ContextPool, Path)}, in a folder or an object store. */
+  public static Builder builder(Scope scope, ContextPool pool, Location directory) {
     return new Builder(scope, pool, directory);
   }
 
@@ -173,11 +179,11 @@ public final class CheckpointListener extends TrainingListenerAdapter {
   public static final class Builder {
     private final Scope scope;
     private final ContextPool pool;
-    private final Path directory;
+    private final Location directory;
     private CheckpointOptions options = CheckpointOptions.builder().build();
     private long everyBatches = Long.MAX_VALUE;
 
-    private Builder(Scope scope, ContextPool pool, Path directory) {
+    private Builder(Scope scope, ContextPool pool, Location directory) {
       this.scope = Objects.requireNonNull(scope, "scope");
       this.pool = Objects.requireNonNull(pool, "pool");
       this.directory = Objects.requireNonNull(directory, "directory");

@@ -1,0 +1,264 @@
+//! Every request to an object store, as a call that blocks. Failures leave here with no secret in them.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::path::Path as Key;
+use object_store::{
+    BackoffConfig, GetOptions, MultipartUpload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+    RetryConfig, UpdateVersion,
+};
+use parking_lot::Mutex;
+use tokio_stream::{Stream, StreamExt};
+
+use crate::error::{Result, err};
+use crate::parallel;
+use crate::store::fs::{Failure, Outcome};
+use crate::store::shard::Stamp;
+use crate::store::url::{Service, Url};
+
+/// How long one try may take, and how many may follow it. A small request fails promptly, and comes first, so that a
+/// wrong setting does too. A shard has time for a slow link.
+const QUICK: (Duration, usize) = (Duration::from_secs(10), 4);
+const BULK: (Duration, usize) = (Duration::from_secs(120), 8);
+
+/// Its threads only serve the sockets. Each request is polled, and so signed, by the thread that waits for it.
+static RUNTIME: OnceLock<tokio::runtime::Runtime> = OnceLock::new();
+
+/// By bucket, so that connections and credentials are kept from one save to the next.
+static CLIENTS: LazyLock<Mutex<HashMap<(Service, String), Client>>> = LazyLock::new(Mutex::default);
+
+#[derive(Clone)]
+pub(in crate::store) struct Client {
+    quick: Arc<dyn ObjectStore>,
+    bulk: Arc<dyn ObjectStore>,
+}
+
+/// What is directly under a prefix.
+pub(in crate::store) struct Listing {
+    pub files: HashMap<String, Stamp>,
+    pub folders: Vec<String>,
+}
+
+pub(super) struct Body(Pin<Box<dyn Stream<Item = object_store::Result<Bytes>> + Send>>);
+
+impl Body {
+    /// A connection that breaks is resumed where it had got to.
+    pub fn next(&mut self, url: &Url) -> Outcome<Option<Bytes>> {
+        run("read", url, async |_| self.0.try_next().await)
+    }
+}
+
+/// Gives a bucket settings that come before the environment's, for this project's own tests.
+#[cfg(feature = "testing")]
+pub fn configure_bucket(location: &str, settings: &[(&str, &str)]) -> Result<()> {
+    let url =
+        Url::parse(location.as_ref())?.ok_or_else(|| err!(InvalidArgument, "{location:?} is no URL"))?;
+    let client = Client::new(&url, settings)?;
+    CLIENTS.lock().insert((url.service, url.bucket), client);
+    Ok(())
+}
+
+impl Client {
+    pub fn of(url: &Url) -> Result<Client> {
+        let (mut clients, name) = (CLIENTS.lock(), (url.service, url.bucket.clone()));
+        let client = clients.get(&name).cloned().map_or_else(|| Client::new(url, &[]), Ok)?;
+        Ok(clients.entry(name).or_insert(client).clone())
+    }
+
+    fn new(url: &Url, settings: &[(&str, &str)]) -> Result<Client> {
+        if RUNTIME.get().is_none() {
+            let mut builder = tokio::runtime::Builder::new_multi_thread();
+            builder.worker_threads(parallel::cores().min(8)).thread_name("ctxpool-network").enable_all();
+            let runtime = builder
+                .build()
+                .map_err(|cause| err!(Checkpoint, "cannot start the network's threads: {cause}"))?;
+            RUNTIME.set(runtime).unwrap_or_else(tokio::runtime::Runtime::shutdown_background);
+            // A program that has chosen its own keeps it. Ring lacks post-quantum key exchange, but is a fraction of
+            // aws-lc's size and build time.
+            #[allow(deprecated)]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+        }
+        let build = |patience| {
+            connect(url, settings, patience)
+                .map_err(|cause| err!(Checkpoint, "cannot use {url}: {}", describe(&cause)))
+        };
+        Ok(Client { quick: build(QUICK)?, bulk: build(BULK)? })
+    }
+
+    /// A whole object, unless it is longer than `limit`.
+    pub fn get(&self, url: &Url, limit: u64) -> Outcome<(Bytes, UpdateVersion)> {
+        let found = run("read", url, async |key| self.quick.get(key).await)?;
+        let version = UpdateVersion { e_tag: found.meta.e_tag.clone(), version: found.meta.version.clone() };
+        if found.meta.size > limit {
+            let why = format!("it is over the limit of {} for such a file", crate::error::Bytes(limit));
+            return Err(Failure::new("read", url.to_path(), io::Error::new(ErrorKind::InvalidData, why)));
+        }
+        Ok((run("read", url, async |_| found.bytes().await)?, version))
+    }
+
+    pub(super) fn stream(
+        &self,
+        url: &Url,
+        range: Option<Range<u64>>,
+        tag: Option<&str>,
+    ) -> Outcome<(Body, ObjectMeta)> {
+        let options = GetOptions {
+            range: range.map(Into::into),
+            if_match: tag.map(Into::into),
+            ..GetOptions::default()
+        };
+        let found = run("read", url, async |key| self.bulk.get_opts(key, options).await)?;
+        let meta = found.meta.clone();
+        Ok((Body(found.into_stream()), meta))
+    }
+
+    pub(super) fn start_parts(&self, url: &Url) -> Outcome<Box<dyn MultipartUpload>> {
+        run("write", url, async |key| self.bulk.put_multipart(key).await)
+    }
+
+    pub fn put(&self, url: &Url, data: Vec<u8>) -> Outcome<Stamp> {
+        let bytes = data.len() as u64;
+        let put = run("write", url, async |key| self.bulk.put(key, data.into()).await)?;
+        Ok(Stamp::of_object(bytes, put.e_tag.as_deref()))
+    }
+
+    /// A condition that does not hold is [`ErrorKind::AlreadyExists`].
+    pub fn put_if(&self, url: &Url, data: Vec<u8>, mode: PutMode) -> Outcome<UpdateVersion> {
+        Ok(run("write", url, async |key| self.quick.put_opts(key, data.into(), mode.into()).await)?.into())
+    }
+
+    pub fn list(&self, url: &Url) -> Outcome<Listing> {
+        let list = || run("list", url, async |key| self.quick.list_with_delimiter(Some(key)).await);
+        // The crate does not repeat a listing whose reply is cut off.
+        let found = list()
+            .or_else(|failure| if failure.kind() == ErrorKind::Other { list() } else { Err(failure) })?;
+        let name = |key: &Key| key.filename().unwrap_or_default().to_owned();
+        let files = found
+            .objects
+            .iter()
+            .map(|it| (name(&it.location), Stamp::of_object(it.size, it.e_tag.as_deref())));
+        Ok(Listing { files: files.collect(), folders: found.common_prefixes.iter().map(name).collect() })
+    }
+
+    pub fn delete(&self, urls: &[Url]) -> Outcome<()> {
+        let Some(first) = urls.first() else { return Ok(()) };
+        let keys: Vec<_> = urls.iter().map(|url| Ok(Key::parse(&url.key)?)).collect();
+        run("delete", first, async |_| {
+            let mut outcomes = self.quick.delete_stream(Box::pin(tokio_stream::iter(keys)));
+            while let Some(outcome) = outcomes.next().await {
+                if !matches!(outcome, Err(object_store::Error::NotFound { .. })) {
+                    outcome?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+fn connect(
+    url: &Url,
+    settings: &[(&str, &str)],
+    (timeout, max_retries): (Duration, usize),
+) -> object_store::Result<Arc<dyn ObjectStore>> {
+    let backoff = BackoffConfig { max_backoff: Duration::from_secs(5), ..BackoffConfig::default() };
+    let retry = RetryConfig { backoff, max_retries, retry_timeout: 3 * timeout };
+    // Nothing goes by plain HTTP but to an endpoint that the user has spelled so.
+    let defaults = [("allow_http", "true".to_owned()), ("timeout", format!("{}s", timeout.as_secs()))];
+    macro_rules! build {
+        ($builder:ident, $variables:literal, $with_bucket:ident) => {{
+            let mut builder = $builder::from_env().$with_bucket(&url.bucket).with_retry(retry);
+            let is_unset =
+                |key: &str| std::env::var_os(format!("{}_{}", $variables, key.to_uppercase())).is_none();
+            let defaults =
+                defaults.iter().filter(|(key, _)| is_unset(key)).map(|(key, value)| (*key, value.as_str()));
+            for (key, value) in defaults.chain(settings.iter().copied()) {
+                builder = builder.with_config(key.parse()?, value);
+            }
+            Ok(Arc::new(builder.build()?))
+        }};
+    }
+    match url.service {
+        Service::S3 => build!(AmazonS3Builder, "AWS", with_bucket_name),
+        Service::Google => build!(GoogleCloudStorageBuilder, "GOOGLE", with_bucket_name),
+        Service::Azure => build!(MicrosoftAzureBuilder, "AZURE", with_container_name),
+    }
+}
+
+/// Unlike tokio's own `block_on`, it may be called from a thread of the program's own runtime.
+pub(super) fn run<T>(
+    action: &'static str,
+    url: &Url,
+    request: impl AsyncFnOnce(&Key) -> object_store::Result<T>,
+) -> Outcome<T> {
+    use object_store::Error::*;
+    let _context = RUNTIME.get().expect("it is made with the first client").enter();
+    let request = async { request(&Key::parse(&url.key)?).await };
+    futures_executor::block_on(tokio::task::unconstrained(request)).map_err(|error| {
+        let kind = match error {
+            NotFound { .. } => ErrorKind::NotFound,
+            AlreadyExists { .. } | Precondition { .. } => ErrorKind::AlreadyExists,
+            PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::PermissionDenied,
+            _ => ErrorKind::Other,
+        };
+        Failure::new(action, url.to_path(), io::Error::new(kind, describe(&error)))
+    })
+}
+
+/// A server's reply may echo the request, session token and all, and a URL's query may be a signature. So of a reply only
+/// the code and the message are kept, and of a URL only the host.
+fn describe(error: &object_store::Error) -> String {
+    let text = error.to_string();
+    let element = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+    if let Some(code) = element("Code") {
+        return format!("{code}: {}", element("Message").unwrap_or("the server says no more"));
+    }
+    let first: &dyn std::error::Error = error;
+    let root = std::iter::successors(Some(first), |it| it.source())
+        .last()
+        .map(ToString::to_string)
+        .unwrap_or_default();
+    let text = if text.contains(&root) { text } else { format!("{text}: {root}") };
+    let words = text.split(['<', '{']).next().unwrap_or_default().split_whitespace().map(|word| {
+        match word.split_once("://") {
+            Some((_, rest)) => {
+                rest.split(['/', '?']).next().and_then(|it| it.rsplit('@').next()).unwrap_or_default()
+            }
+            None => word,
+        }
+    });
+    let text = words.collect::<Vec<_>>().join(" ");
+    match text.contains("169.254.169.254") {
+        true => format!("no credentials are in the environment, and the machine's role gave none: {text}"),
+        false => text,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_keeps_its_cause_and_loses_what_could_be_secret() {
+        for (text, kept) in [
+            (
+                "403: <Error><Code>Bad</Code><Message>Why</Message><CanonicalRequest>token:SECRET</CanonicalRequest>",
+                "Bad: Why",
+            ),
+            ("GET https://me:SECRET@host:9/a?sig=SECRET in 2s - refused", "GET host:9 in 2s - refused"),
+            ("400: {\"assertion\": \"SECRET\"}", "400"),
+            ("PUT http://169.254.169.254/latest/api/token timed out", "no credentials"),
+        ] {
+            let described = describe(&object_store::Error::Generic { store: "S3", source: text.into() });
+            assert!(described.contains(kept) && !described.contains("SECRET"), "{described}");
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The one object of a checkpoint directory that changes.
+
+use std::io::ErrorKind;
+use std::num::NonZeroUsize;
+
+use object_store::{PutMode, UpdateVersion};
+use serde::{Deserialize, Serialize};
+
+use super::{Bucket, OBJECTS};
+use crate::error::{Result, ensure, err};
+use crate::store::directory::{HEAD, generation_number, is_shard_name};
+use crate::store::fs::if_present;
+use crate::store::manifest::{Id, check_version, hex, to_json};
+use crate::store::url::Url;
+
+const FORMAT_VERSION: u64 = 2;
+const MAX_BYTES: u64 = 64 << 20;
+/// A shard's name holds its epoch times [`super::writer::SHARDS_IN_AN_EPOCH`], in 64 bits.
+const MAX_EPOCH: u64 = 1 << 33;
+/// How often a swap is tried. Each try but the last was lost on the way, or lost to another.
+const TRIES: usize = 8;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Head {
+    format_version: u64,
+    pub epoch: u64,
+    /// The scope that took this epoch, and the identity of the generation that it took it for.
+    #[serde(with = "hex")]
+    pub writer: Id,
+    #[serde(with = "hex")]
+    pub pending: Id,
+    /// Oldest first.
+    pub generations: Vec<Entry>,
+    /// What the store calls this state of it. `None` if there is no head yet.
+    #[serde(skip)]
+    version: Option<UpdateVersion>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub number: u64,
+    pub epoch: u64,
+    #[serde(with = "hex")]
+    pub id: Id,
+    #[serde(with = "hex")]
+    pub writer: Id,
+    pub kept: bool,
+    pub compressed: bool,
+    pub retain: Option<NonZeroUsize>,
+}
+
+impl Entry {
+    pub fn manifest_name(&self) -> String {
+        format!("manifest-{:08}-{}.json", self.number, self.epoch)
+    }
+}
+
+pub(super) fn is_manifest_name(name: &str) -> bool {
+    let numbers = name.strip_prefix("manifest-").and_then(|rest| rest.strip_suffix(".json")?.split_once('-'));
+    numbers.is_some_and(|(number, epoch)| number.parse::<u64>().is_ok() && epoch.parse::<u64>().is_ok())
+}
+
+impl Head {
+    pub fn claimant(&self) -> Option<Id> {
+        self.version.as_ref().map(|_| self.writer)
+    }
+
+    fn parse(text: &[u8]) -> Result<Head, String> {
+        let head: Head = serde_json::from_slice(text).map_err(|error| error.to_string())?;
+        let is_in_order = head.format_version == FORMAT_VERSION
+            && head.epoch < MAX_EPOCH
+            && head.generations.is_sorted_by(|a, b| a.number < b.number)
+            && head
+                .generations
+                .iter()
+                .all(|it| it.epoch <= head.epoch && (1..=i64::MAX as u64).contains(&it.number));
+        is_in_order.then_some(head).ok_or_else(|| "its numbers are out of order".into())
+    }
+}
+
+impl Bucket {
+    fn head_url(&self) -> Url {
+        self.url.join(HEAD)
+    }
+
+    /// An empty one only if the bucket answers, and nothing was ever saved here.
+    pub(super) fn head(&self) -> Result<Head> {
+        if let Some(head) = self.read_head()? {
+            return Ok(head);
+        }
+        // A missing bucket gives the same status as a missing object, but cannot be listed.
+        let found = self.client.list(&self.url)?;
+        let is_copied = found.folders.iter().any(|name| generation_number(name).is_some());
+        ensure!(
+            !(is_copied || found.files.keys().any(|name| is_shard_name(name))),
+            Checkpoint,
+            "{} holds a copy of a checkpoint's folder; download or mount it, and name that folder",
+            self.url
+        );
+        if !found.folders.iter().any(|name| name == OBJECTS) {
+            return Ok(Head::default());
+        }
+        // A first writer may have come since.
+        self.read_head()?.ok_or_else(|| {
+            err!(
+                Checkpoint,
+                "{} is damaged: it has {OBJECTS}/ and no {HEAD}; bring that back, or delete the rest",
+                self.url
+            )
+        })
+    }
+
+    fn read_head(&self) -> Result<Option<Head>> {
+        let url = self.head_url();
+        let Some((text, version)) = if_present(self.client.get(&url, MAX_BYTES))? else { return Ok(None) };
+        check_version(&url.to_path(), &text)?;
+        let head = Head::parse(&text).map_err(|why| err!(Checkpoint, "{url} is damaged: {why}"))?;
+        Ok(Some(Head { version: Some(version), ..head }))
+    }
+
+    /// Changes the head, and returns it as it then is. `edit` says whether it had anything to change. It is called again
+    /// after any failure, with the head as it is by then, which may already hold its change if only the reply was lost.
+    pub(super) fn swap(&self, mut head: Head, edit: impl Fn(&mut Head) -> Result<bool>) -> Result<Head> {
+        let mut last_failure = None;
+        for tries in 0.. {
+            if !edit(&mut head)? {
+                break;
+            }
+            if let Some(failure) = last_failure.take().filter(|_| tries == TRIES) {
+                return Err(crate::Error::from(failure));
+            }
+            head.format_version = FORMAT_VERSION;
+            let mode = head.version.take().map_or(PutMode::Create, PutMode::Update);
+            match self.client.put_if(&self.head_url(), to_json(&head).into_bytes(), mode) {
+                Ok(version) => return Ok(Head { version: Some(version), ..head }),
+                Err(failure) if failure.kind() == ErrorKind::PermissionDenied => return Err(failure.into()),
+                Err(failure) => last_failure = Some(failure),
+            }
+            head = self.head()?;
+        }
+        Ok(head)
+    }
+
+    /// Some servers take a conditional write and ignore its condition. Two writers could then both commit.
+    pub(super) fn check_swaps_are_checked(&self, head: &Head) -> Result<()> {
+        let stale = UpdateVersion { e_tag: Some("\"0\"".into()), version: Some("1".into()) };
+        match self.client.put_if(&self.head_url(), to_json(head).into_bytes(), PutMode::Update(stale)) {
+            Err(failure) if failure.kind() == ErrorKind::AlreadyExists => Ok(()),
+            Err(failure) => Err(failure.into()),
+            Ok(_) => Err(err!(
+                Checkpoint,
+                "the server of {} ignores If-Match, which a commit needs; use a newer one",
+                self.url
+            )),
+        }
+    }
+}

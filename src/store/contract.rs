@@ -1,0 +1,192 @@
+//! What every kind of store gives: whole generations to read, and the right to add the next.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::folder::Folder;
+use super::fs::{Access, Outcome};
+use super::inspect::Generation;
+use super::io::Aligned;
+use super::manifest::{Id, Manifest, PartRecord};
+use super::retention::Spared;
+use super::shard::{ShardWriter, Stamp, Stored};
+use super::sweep::Sweeper;
+use super::url::Url;
+use crate::error::{Error, Result, ensure, err};
+
+/// Given the real path of a folder that another writer has locked, it may wait, and says whether to try again.
+pub(crate) type Wait<'a> = &'a dyn Fn(&Path) -> Result<bool>;
+
+/// One checkpoint directory.
+pub(crate) trait Store {
+    /// The committed generations, oldest first.
+    fn generations(&self) -> Result<Vec<Generation>>;
+    /// The named generation, else the newest. `None` only if nothing was ever committed.
+    fn hold(&self, wanted: Option<u64>) -> Result<Option<Held>>;
+    fn keep(&self, number: u64, kept: bool) -> Result<()>;
+    fn writer(&self, access: Access, sweeper: &Sweeper, wait: Wait<'_>) -> Result<Box<dyn Writer>>;
+}
+
+/// The store that a path or a URL names.
+pub(crate) fn store_at(location: &Path) -> Result<Box<dyn Store + '_>> {
+    match Url::parse(location)? {
+        None => Ok(Box::new(Folder(location))),
+        #[cfg(feature = "object-stores")]
+        Some(url) => Ok(Box::new(super::bucket::Bucket::open(url)?)),
+        #[cfg(not(feature = "object-stores"))]
+        Some(url) => Err(err!(InvalidArgument, "{url} needs the crate's feature object-stores")),
+    }
+}
+
+/// A committed generation. In a folder, retention leaves it alone while this lives.
+pub(crate) struct Held {
+    /// The checkpoint directory, in the one spelling that every way of naming it has.
+    pub root: PathBuf,
+    pub number: u64,
+    pub path: PathBuf,
+    pub was_newest: bool,
+    pub files: Box<dyn Committed>,
+}
+
+pub(crate) trait Committed: Shards {
+    fn manifest(&self) -> Result<Manifest>;
+    /// The writer that last claimed the directory, if that can be read.
+    fn claimant(&self) -> Option<Id>;
+    fn is_kept(&self) -> bool;
+    /// The newest generation before this one.
+    fn older(&self) -> Option<u64>;
+}
+
+/// Where one generation's shards are read from.
+pub(crate) trait Shards: Sync {
+    fn path_of(&self, file: &str) -> PathBuf;
+    fn stamp(&self, file: &str) -> Outcome<Stamp>;
+    fn open(&self, file: &str) -> Outcome<(Box<dyn Input>, Stamp)>;
+    /// Notes that a shard failed a check, so that no later save reuses it.
+    fn mark_damaged(&self, file: &str);
+}
+
+/// A file that is read from front to back.
+pub(crate) trait Input {
+    /// Reads at least `needed` bytes, and may fill the rest of `into`.
+    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> Outcome<()>;
+    /// Bypasses the page cache if it can, and says whether it does.
+    fn go_direct(&self) -> bool;
+}
+
+/// A new file that is written from front to back, and no longer than was said when it was made.
+pub(crate) trait Sink {
+    /// Whether large pieces go out with no copy.
+    fn is_direct(&self) -> bool;
+    fn append(&mut self, data: &[u8]) -> Outcome<()>;
+    /// Makes it durable.
+    fn close(self: Box<Self>) -> Result<Stamp>;
+}
+
+impl Held {
+    pub fn find(root: &Path, wanted: Option<u64>) -> Result<Option<Held>> {
+        store_at(root)?.hold(wanted)
+    }
+
+    /// As [`Held::find`], where there has to be one.
+    pub fn require(root: &Path, wanted: Option<u64>) -> Result<Held> {
+        Self::find(root, wanted)?.ok_or_else(|| super::directory::nothing_committed(root))
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        self.files.manifest()
+    }
+
+    /// Adds the way out to an error that was found in this generation's files.
+    pub fn with_fallback(&self, error: Error) -> Error {
+        match self.files.older() {
+            Some(older) => Error::new(
+                error.kind(),
+                format!("{error}. To fall back on generation {older}, restore it by number"),
+            ),
+            None => error,
+        }
+    }
+}
+
+pub(super) fn no_such_generation(root: &Path, number: u64, numbers: &[u64]) -> Error {
+    err!(Checkpoint, "{} has no generation {number}, only {numbers:?}", root.display())
+}
+
+/// The generation that a writer adds.
+pub(crate) struct Next {
+    /// As [`Held::root`].
+    pub root: PathBuf,
+    pub number: u64,
+    pub id: Id,
+    pub access: Access,
+    pub compresses: bool,
+}
+
+impl Next {
+    pub(super) fn after(newest: Option<u64>, root: PathBuf, access: Access) -> Result<Next> {
+        let number = newest.map_or(1, |newest| newest.saturating_add(1));
+        ensure!(
+            number <= i64::MAX as u64,
+            Checkpoint,
+            "{} has run out of generation numbers",
+            root.display()
+        );
+        Ok(Next { root, number, id: rand::random(), access, compresses: false })
+    }
+}
+
+/// What a commit writes, with the JSON of the list of buffers standing in for the manifest's own.
+pub(crate) struct Contents<'a> {
+    pub manifest: &'a Manifest,
+    pub buffers: &'a str,
+    pub shards: &'a [Arc<Stored>],
+    /// Retention is to spare it.
+    pub keep: bool,
+    /// How many of the newest generations to leave, besides those that are kept.
+    pub retain: usize,
+}
+
+/// Adds the next generation. What it leaves if it never commits is cleared by itself or by the next.
+pub(crate) trait Writer: Send + Sync {
+    fn next(&self) -> &Next;
+    fn next_mut(&mut self) -> &mut Next;
+
+    /// The newest generation's identity, unless there is none or it is damaged.
+    fn last_id(&self) -> Result<Option<Id>>;
+    /// The scope that saved it.
+    fn last_writer(&self) -> Option<Id>;
+    /// Who may read it.
+    fn last_access(&self) -> Option<Access>;
+    /// What its save retained, if not the default.
+    fn last_retain(&self) -> Option<usize>;
+    fn was_compressed(&self) -> bool;
+
+    /// See the note on fencing in [`super::claim`].
+    fn claimant(&self) -> Option<Id>;
+    /// False if another writer has come since this one was opened, so that it has to be opened again.
+    fn claim(&mut self, writer: Id) -> Result<bool>;
+    /// Tries whatever a commit needs that opening and claiming do not, and leaves nothing behind.
+    fn rehearse(&self) -> Result<()>;
+
+    /// Whether a shard of generation `base` is, as far as can be told without reading it, as it was.
+    fn can_reuse(&self, base: u64, shard: &Stored) -> bool;
+    /// Starts a generation that will write about `bytes`.
+    fn begin(&self, bytes: u64) -> Result<()>;
+    /// Starts a new shard. No two get the same `index`.
+    fn shard(
+        &self,
+        index: usize,
+        header: &[u8],
+        parts: Vec<PartRecord>,
+        fingerprint: u128,
+    ) -> Result<ShardWriter>;
+    /// Takes over a shard of generation `base` as it lies, and says whether that was possible.
+    fn link(&self, base: u64, shard: &Stored) -> bool;
+    /// Takes over one that could not be linked, and checks it on the way.
+    fn copy(&self, base: u64, shard: &Stored, scratch: &mut Aligned) -> Result<Stored>;
+    /// Writes the manifest and commits, unless `last_word` objects. Returns where the generation is.
+    fn commit(&mut self, contents: &Contents<'_>, last_word: &dyn Fn() -> Result<()>) -> Result<PathBuf>;
+    /// Deletes what is not retained. The save has succeeded by now, so trouble is only logged.
+    fn retire(&self, retain: usize, spared: &mut Spared);
+}

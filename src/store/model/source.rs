@@ -1,0 +1,90 @@
+//! Where a model's files lie: in a folder, or in an object store.
+
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use crate::error::Result;
+use crate::store::contract::Input;
+use crate::store::fs::{self, File, Outcome};
+use crate::store::io::read_bounded;
+use crate::store::shard::Stamp;
+use crate::store::typed::check_is_local;
+use crate::store::url::Url;
+
+/// Every path that it is given is under the one that it was made for.
+pub(super) trait Source {
+    fn is_folder(&self, path: &Path) -> Result<bool>;
+    fn list(&self, folder: &Path) -> Result<Vec<String>>;
+    /// A whole file, unless it is longer than `limit`.
+    fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>>;
+    fn open(&self, path: &Path) -> Result<Box<dyn Version>>;
+}
+
+/// One version of a file.
+pub(super) trait Version: Sync {
+    /// It differs for any other version.
+    fn identity(&self) -> (u64, Stamp);
+    fn input(&self, range: Range<u64>) -> Outcome<Box<dyn Input + '_>>;
+    /// Whether what has been read, or has failed to be, may be of another version.
+    fn was_overwritten(&self, has_failed: bool) -> Result<bool>;
+}
+
+pub(super) fn source_of(path: &Path) -> Result<&'static dyn Source> {
+    match Url::parse(path)? {
+        #[cfg(feature = "object-stores")]
+        Some(_) => Ok(&super::objects::Objects),
+        _ => check_is_local(path).map(|()| &Files as _),
+    }
+}
+
+struct Files;
+
+impl Source for Files {
+    fn is_folder(&self, path: &Path) -> Result<bool> {
+        Ok(fs::is_dir(path)?)
+    }
+
+    fn list(&self, folder: &Path) -> Result<Vec<String>> {
+        Ok(fs::list(folder)?)
+    }
+
+    fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>> {
+        read_bounded(path, true, limit)
+    }
+
+    fn open(&self, path: &Path) -> Result<Box<dyn Version>> {
+        let (file, found) = File::open(path, true)?;
+        Ok(Box::new(OpenFile { file, inode: found.ino(), stamp: Stamp::of(&found) }))
+    }
+}
+
+struct OpenFile {
+    file: File,
+    inode: u64,
+    stamp: Stamp,
+}
+
+impl Version for OpenFile {
+    fn identity(&self) -> (u64, Stamp) {
+        (self.inode, self.stamp)
+    }
+
+    fn input(&self, _: Range<u64>) -> Outcome<Box<dyn Input + '_>> {
+        Ok(Box::new(self))
+    }
+
+    fn was_overwritten(&self, _: bool) -> Result<bool> {
+        Ok(Stamp::of(&self.file.metadata()?) != self.stamp)
+    }
+}
+
+impl Input for &OpenFile {
+    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> Outcome<()> {
+        self.file.read(into, needed, offset)
+    }
+
+    fn go_direct(&self) -> bool {
+        false
+    }
+}
