@@ -54,6 +54,8 @@ struct Inner {
 /// What the crate's own retry loops need to know about an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Detail {
+    /// An object store did not do what was asked, which says nothing of the data in it.
+    Unserved,
     None,
     /// The caller belongs to an embedder, which must wait for the gate to change and call again.
     WouldBlock,

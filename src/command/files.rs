@@ -10,7 +10,7 @@ use super::text::{self, Bar, Page, cells};
 use super::{Exit, Outcome, Report};
 use crate::checkpoint::description::{self, Inspection};
 use crate::checkpoint::{self, Generation, VerifyOptions, nothing_committed};
-use crate::error::Bytes;
+use crate::error::{Bytes, Detail};
 use crate::store::export::{self, Unexported};
 
 /// The directory and the generation that were named. With none named, the newest may change meanwhile.
@@ -132,6 +132,7 @@ pub(super) fn export(arguments: &ArgMatches) -> Outcome {
         (arguments.get_one::<PathBuf>("file").expect("clap requires it"), Bar::new("exporting"));
     let exported = export::export(directory, wanted, file, &|it| bar.show(it.done_bytes, it.total_bytes));
     let Generation { number, buffers, bytes, .. } = exported.map_err(|failure| match failure {
+        Unexported::Damaged(error) if error.detail() == Detail::Unserved => error.into(),
         Unexported::Damaged(error) => Exit::Unhealthy.because(error),
         Unexported::Other(error) => classify(error, directory, wanted),
     })?;

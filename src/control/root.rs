@@ -52,7 +52,9 @@ impl Root {
         }
         // First, so that a client learns nothing of what is outside.
         if !path.starts_with(&self.0) {
-            return Err(Status::permission_denied(format!("{directory:?} is not under the root, {root}")));
+            // A URL may hold a password or a signature.
+            let what = if directory.contains("://") { "that URL".into() } else { format!("{directory:?}") };
+            return Err(Status::permission_denied(format!("{what} is not under the root, {root}")));
         }
         walked.map(|()| path).map_err(|cause| {
             Status::invalid_argument(format!("cannot follow {directory:?} from {root}: {cause}"))

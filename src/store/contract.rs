@@ -12,7 +12,7 @@ use super::retention::Spared;
 use super::shard::{ShardWriter, Stamp, Stored};
 use super::sweep::Sweeper;
 use super::url::Url;
-use crate::error::{Error, Result, ensure, err};
+use crate::error::{Detail, Error, Result, ensure, err};
 
 /// Given the real path of a folder that another writer has locked, it may wait, and says whether to try again.
 pub(crate) type Wait<'a> = &'a dyn Fn(&Path) -> Result<bool>;
@@ -99,7 +99,7 @@ impl Held {
 
     /// Adds the way out to an error that was found in this generation's files.
     pub fn with_fallback(&self, error: Error) -> Error {
-        match self.files.older() {
+        match self.files.older().filter(|_| error.detail() != Detail::Unserved) {
             Some(older) => Error::new(
                 error.kind(),
                 format!("{error}. To fall back on generation {older}, restore it by number"),

@@ -62,9 +62,11 @@ pub(super) fn is_ours(name: &str) -> bool {
     name == MANIFEST || name == KEEP || is_shard_name(name)
 }
 
-/// The generation numbers among a directory's names, oldest first.
+/// The generation numbers among a directory's names, oldest first, less those that are hidden.
 pub(super) fn numbers_in(names: &[String]) -> Vec<u64> {
+    let hidden = super::in_place::hidden_in(names);
     let mut numbers: Vec<u64> = names.iter().filter_map(|name| generation_number(name)).collect();
+    numbers.retain(|number| !hidden.contains(number));
     numbers.sort_unstable();
     numbers
 }
@@ -85,8 +87,14 @@ pub(super) fn committed(root: &Path) -> Result<Vec<u64>> {
     Ok(numbers)
 }
 
-/// Catches a path that goes one level too deep, which would otherwise pass for an empty directory.
+/// Catches a path that goes one level too deep, or holds a bucket's layout, and would otherwise pass for an empty directory.
 pub(super) fn check_not_a_generation(path: &Path, names: &[String]) -> Result<()> {
+    ensure!(
+        !names.iter().any(|name| name == HEAD),
+        Checkpoint,
+        "{} is a copy or a mount of a checkpoint in an object store; name that by its URL",
+        path.display()
+    );
     let is_our_manifest =
         |name: &str| name == MANIFEST && Manifest::read_id(&path.join(name)).is_ok_and(|id| id.is_some());
     ensure!(

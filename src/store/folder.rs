@@ -50,7 +50,7 @@ impl Store for Folder<'_> {
                 // Reading must work where locks do not.
                 Err(_) => None,
             };
-            if if_present(fs::stat(&path))?.is_some() {
+            if if_present(fs::stat(&path))?.is_some() && !super::in_place::is_hidden(&root, number) {
                 let files = Box::new(GenerationFolder { root: root.clone(), number, _lock: lock });
                 return Ok(Some(Held { root, number, path, was_newest: number == newest, files }));
             }

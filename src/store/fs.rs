@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, OFlags};
 
-use crate::error::{Error, err};
+use super::url::Url;
+use crate::error::{Detail, Error};
 
 /// A file operation that failed.
 #[derive(Debug)]
@@ -28,9 +29,10 @@ impl Failure {
         self.cause.kind()
     }
 
-    /// Whether it is how some file system says that it cannot rename a folder. gcsfuse's word is `EMFILE`.
+    /// Whether it is how some file system says that it cannot do such a thing at all. gcsfuse's word for a folder's
+    /// rename is `EMFILE`.
     pub fn is_unsupported(&self) -> bool {
-        let codes = [libc::ENOSYS, libc::EOPNOTSUPP, libc::EPERM, libc::EXDEV, libc::EMFILE];
+        let codes = [libc::ENOSYS, libc::EOPNOTSUPP, libc::EPERM, libc::EXDEV, libc::EMFILE, libc::ENOLCK];
         self.cause.raw_os_error().is_some_and(|code| codes.contains(&code))
     }
 
@@ -47,7 +49,14 @@ impl From<Failure> for Error {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "; free some space and try again",
             _ => "",
         };
-        err!(Checkpoint, "cannot {} {}: {}{advice}", failure.action, failure.path.display(), failure.cause)
+        let Failure { action, path, cause } = &failure;
+        let is_unserved = !failure.is_damage() && matches!(Url::parse(path), Ok(Some(_)));
+        let message = format!("cannot {action} {}: {cause}{advice}", path.display());
+        Error::detailed(
+            crate::ErrorKind::Checkpoint,
+            message,
+            if is_unserved { Detail::Unserved } else { Detail::None },
+        )
     }
 }
 

@@ -69,12 +69,18 @@ pub(crate) struct Output {
 
 impl Output {
     pub fn create(path: &Path, access: Access, total: u64) -> Outcome<Output> {
-        let file = File::create(path, access)?;
-        let direct = file.go_direct();
-        if direct {
-            file.allocate(total.next_multiple_of(BLOCK as u64))?;
+        let mut output = Self::create_plainly(path, access, total)?;
+        output.direct = output.file.go_direct();
+        if output.direct {
+            output.file.allocate(total.next_multiple_of(BLOCK as u64))?;
         }
-        Ok(Output { file, direct, total, written: 0, gathered: Aligned::default(), waiting: 0 })
+        Ok(output)
+    }
+
+    /// With nothing but appends, which is all that a mounted bucket may take.
+    pub fn create_plainly(path: &Path, access: Access, total: u64) -> Outcome<Output> {
+        let file = File::create(path, access)?;
+        Ok(Output { file, direct: false, total, written: 0, gathered: Aligned::default(), waiting: 0 })
     }
 
     pub fn append(&mut self, mut data: &[u8]) -> Outcome<()> {

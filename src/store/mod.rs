@@ -21,6 +21,7 @@ pub(crate) mod export;
 mod folder;
 mod frame;
 pub(crate) mod fs;
+mod in_place;
 pub(crate) mod inspect;
 pub(crate) mod io;
 pub(crate) mod manifest;

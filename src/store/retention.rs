@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::directory::{DAMAGED, KEEP, MANIFEST, RELEASED, TRASH, generation_path, is_ours, is_shard_name};
 use super::fs::{self, File, Outcome, if_present};
+use super::in_place;
 use super::manifest::Manifest;
 use super::writer::FolderWriter;
 use crate::error::Error;
@@ -67,6 +68,10 @@ impl FolderWriter {
             || Manifest::read_id(&path.join(MANIFEST)).is_ok_and(|id| id.is_some());
         if !written_by_us || names.iter().any(|name| name == KEEP) {
             return Ok(true);
+        }
+        if self.is_in_place {
+            in_place::hide(&self.next.root, number, self.next.access)?;
+            return in_place::clear(&self.next.root, number).map(|()| false);
         }
         let trash = self.next.root.join(format!("{TRASH}{:032x}", rand::random::<u128>()));
         if names.iter().all(|name| is_ours(name)) {

@@ -13,20 +13,18 @@ use crate::error::Error;
 
 /// Deletes a pending or retired generation: our files, then the directory if that empties it.
 pub(super) fn remove(directory: &Path) {
-    let attempt = || -> Outcome<()> {
-        if !if_present(fs::stat(directory))?.is_some_and(|entry| entry.is_dir()) {
-            return Ok(());
-        }
-        for name in if_present(fs::list(directory))?.unwrap_or_default() {
-            if is_ours(&name) {
-                fs::remove_file(&directory.join(name))?;
-            }
-        }
-        fs::remove_dir(directory)
-    };
-    if let Err(failure) = attempt() {
+    if let Err(failure) = try_to_remove(directory) {
         log::warn!("{}; the next checkpoint will try again", Error::from(failure));
     }
+}
+
+pub(super) fn try_to_remove(directory: &Path) -> Outcome<()> {
+    if !if_present(fs::stat(directory))?.is_some_and(|entry| entry.is_dir()) {
+        return Ok(());
+    }
+    let names = if_present(fs::list(directory))?.unwrap_or_default();
+    names.iter().filter(|name| is_ours(name)).try_for_each(|name| fs::remove_file(&directory.join(name)))?;
+    if names.iter().all(|name| is_ours(name)) { fs::remove_dir(directory) } else { Ok(()) }
 }
 
 /// The deletions in progress.

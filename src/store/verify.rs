@@ -13,7 +13,7 @@ use super::directory::MANIFEST;
 use super::io::Aligned;
 use super::manifest::ShardRecord;
 use super::shard::ShardReader;
-use crate::error::Result;
+use crate::error::{Detail, Result};
 use crate::parallel;
 
 /// How to [verify](verify_with) a checkpoint.
@@ -74,7 +74,8 @@ pub struct Damage {
 
 /// Reads every byte of the newest generation, and checks it against its checksum.
 ///
-/// Damage is part of the answer, and an error means that there is no such generation. A damaged shard is
+/// Damage is part of the answer, and an error means that there is no such generation, or that its object store
+/// failed. A damaged shard is
 /// marked in the directory, so that no later save links to it.
 pub fn verify(directory: impl AsRef<Path>) -> Result<Verification> {
     verify_with(directory, &VerifyOptions::new())
@@ -86,6 +87,7 @@ pub fn verify_with(directory: impl AsRef<Path>, options: &VerifyOptions) -> Resu
     let held = Held::require(directory.as_ref(), options.generation)?;
     let (shards, mut damage) = match held.manifest() {
         Ok(manifest) => (manifest.shards, Vec::new()),
+        Err(error) if error.detail() == Detail::Unserved => return Err(error),
         Err(error) => (Vec::new(), vec![Damage { file: MANIFEST.into(), problem: error.to_string() }]),
     };
     let bytes = shards.iter().map(ShardRecord::data_bytes).sum();
@@ -98,7 +100,12 @@ pub fn verify_with(directory: impl AsRef<Path>, options: &VerifyOptions) -> Resu
             *done += shard.data_bytes();
             Progress { done_bytes: *done, total_bytes: bytes }.tell(&**listener);
         }
-        Ok(outcome.err().map(|error| Damage { file: shard.file.clone(), problem: error.to_string() }))
+        match outcome {
+            Err(error) if error.detail() == Detail::Unserved => Err(error),
+            _ => {
+                Ok(outcome.err().map(|error| Damage { file: shard.file.clone(), problem: error.to_string() }))
+            }
+        }
     })?;
     damage.extend(outcomes.into_iter().flatten());
     Ok(Verification {

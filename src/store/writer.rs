@@ -11,6 +11,7 @@ use super::directory::{
 };
 use super::folder::GenerationFolder;
 use super::fs::{self, Access, File, Lock};
+use super::in_place;
 use super::io::{Aligned, Output};
 use super::manifest::{Id, Manifest, PartRecord, ShardRecord};
 use super::retention::Spared;
@@ -19,7 +20,7 @@ use super::sweep::{self, Sweeper};
 use super::typed::check_is_local;
 use crate::error::{Error, Result, ensure, err};
 
-/// The sole right to add the next generation. Dropping it before the commit leaves nothing behind.
+/// The sole right to add the next generation. Dropping it before the commit leaves nothing in sight.
 pub(super) struct FolderWriter {
     pub next: Next,
     /// What the directory held when the lock was taken: all its names, its generations, and its damaged shards.
@@ -28,7 +29,10 @@ pub(super) struct FolderWriter {
     pub(super) damaged: Vec<String>,
     pending: PathBuf,
     pub(super) sweeper: Sweeper,
-    lock: Lock,
+    /// `None` where files cannot be locked, and one writer is taken on trust.
+    lock: Option<Lock>,
+    /// See [`super::in_place`].
+    pub(super) is_in_place: bool,
 }
 
 impl FolderWriter {
@@ -46,8 +50,8 @@ impl FolderWriter {
         fs::create_dirs(root, access)?;
         let root = fs::canonical(root)?;
         let lock = loop {
-            match File::touch(&root.join(LOCK), access)?.try_lock(true) {
-                Ok(Some(lock)) => break lock,
+            match File::touch(&root.join(LOCK), access).and_then(|file| file.try_lock(true)) {
+                Ok(Some(lock)) => break Some(lock),
                 Ok(None) if wait(&root)? => {}
                 Ok(None) => {
                     return Err(err!(
@@ -56,25 +60,28 @@ impl FolderWriter {
                         root.display()
                     ));
                 }
-                Err(failure) => {
-                    return Err(err!(
-                        Checkpoint,
-                        "{}. A checkpoint directory needs flock: mount Lustre with the option flock and NFS without \
-                         nolock, or use another file system",
-                        Error::from(failure)
-                    ));
+                // Mountpoint opens no existing file to write.
+                Err(failure)
+                    if failure.is_unsupported() && fs::list(&root)?.iter().any(|name| name == LOCK) =>
+                {
+                    break None;
                 }
+                Err(failure) => return Err(failure.into()),
             }
         };
         let names = fs::list(&root)?;
         check_not_a_generation(&root, &names).inspect_err(|_| _ = fs::remove_file(&root.join(LOCK)))?;
         let older = numbers_in(&names);
         let next = Next::after(older.last().copied(), root, access)?;
-        let pending = next.root.join(format!("{PENDING}{:032x}", next.id));
+        let is_in_place = in_place::is_needed(&next.root);
+        let pending = match is_in_place {
+            true => generation_path(&next.root, next.number),
+            false => next.root.join(format!("{PENDING}{:032x}", next.id)),
+        };
         let damaged =
             names.iter().filter_map(|name| name.strip_prefix(DAMAGED)).filter(|it| is_shard_name(it));
         let damaged = damaged.map(str::to_owned).collect();
-        Ok(FolderWriter { next, names, older, damaged, pending, sweeper: sweeper.clone(), lock })
+        Ok(FolderWriter { next, names, older, damaged, pending, sweeper: sweeper.clone(), lock, is_in_place })
     }
 
     fn newest_manifest(&self) -> Option<PathBuf> {
@@ -85,7 +92,7 @@ impl FolderWriter {
         fs::rename(&self.pending, to).map_err(|failure| match failure.is_unsupported() {
             true => err!(
                 Checkpoint,
-                "{}. A commit renames a folder, which a mounted bucket cannot do; use a POSIX file system",
+                "{}. A commit renames a folder, which this mount cannot do; use another file system, or an object store's URL",
                 Error::from(failure)
             ),
             false => failure.into(),
@@ -98,7 +105,37 @@ impl FolderWriter {
     }
 
     fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(Output::create(&self.pending.join(file), self.next.access, bytes)?))
+        let create = if self.is_in_place { Output::create_plainly } else { Output::create };
+        Ok(Box::new(create(&self.pending.join(file), self.next.access, bytes)?))
+    }
+
+    fn make_pending(&self) -> Result<()> {
+        let Next { root, number, access, .. } = &self.next;
+        for hidden in in_place::hidden_in(&self.names) {
+            // It may have been the writer that this one replaces, which has committed since.
+            if in_place::is_hidden(root, hidden) {
+                in_place::clear(root, hidden)?;
+            }
+        }
+        if self.is_in_place {
+            ensure!(
+                fs::stat(&self.pending).is_err(),
+                Checkpoint,
+                "another writer has just saved to {}",
+                root.display()
+            );
+            in_place::hide(root, *number, *access)?;
+        }
+        Ok(fs::create_dirs(&self.pending, *access)?)
+    }
+
+    /// With no lock, its writer may be alive. It must then commit all of it or none, so it is renamed first.
+    fn clear_debris(&self, path: &Path) {
+        let trash = self.next.root.join(format!("{TRASH}{:032x}", rand::random::<u128>()));
+        match self.lock {
+            Some(_) => sweep::remove(path),
+            None => fs::rename(path, &trash).iter().for_each(|()| sweep::remove(&trash)),
+        }
     }
 }
 
@@ -125,8 +162,14 @@ impl Writer for FolderWriter {
 
     /// It is not synced: a claim that a crash loses was that of a writer which ended with it, or will claim again.
     fn claim(&mut self, writer: Id) -> Result<bool> {
-        if self.claimant() != Some(writer) {
-            self.lock.sign(&format!("{writer:032x}\n"))?;
+        let (path, text) = (self.next.root.join(LOCK), format!("{writer:032x}\n"));
+        match &self.lock {
+            _ if self.claimant() == Some(writer) => {}
+            Some(lock) => lock.sign(&text)?,
+            None => {
+                fs::remove_file(&path)?;
+                File::create(&path, self.next.access)?.write(text.as_bytes(), 0)?;
+            }
         }
         Ok(true)
     }
@@ -142,8 +185,11 @@ impl Writer for FolderWriter {
     }
 
     fn rehearse(&self) -> Result<()> {
-        fs::create_dirs(&self.pending, self.next.access)?;
+        self.make_pending()?;
         self.keep()?;
+        if self.is_in_place {
+            return Ok(in_place::clear(&self.next.root, self.next.number)?);
+        }
         let trash = self.next.root.join(format!("{TRASH}{:032x}", self.next.id));
         self.rename_pending(&trash).map(|()| sweep::remove(&trash))
     }
@@ -170,14 +216,14 @@ impl Writer for FolderWriter {
         for name in self.names.iter().filter(|name| name.starts_with(PENDING) || name.starts_with(TRASH)) {
             match self.next.root.join(name) {
                 path if self.sweeper.is_sweeping(&path) => sweeping = true,
-                path => sweep::remove(&path),
+                path => self.clear_debris(&path),
             }
         }
         if sweeping && fs::free_space(&self.next.root).is_ok_and(|free| free < bytes + bytes / 8 + (64 << 20))
         {
             self.sweeper.wait();
         }
-        Ok(fs::create_dirs(&self.pending, self.next.access)?)
+        self.make_pending()
     }
 
     fn shard(
@@ -221,6 +267,17 @@ impl Writer for FolderWriter {
         }
         last_word()?;
         let path = generation_path(&self.next.root, self.next.number);
+        ensure!(
+            self.lock.is_some() || claimant(&self.next.root).is_none_or(|it| it == contents.manifest.writer),
+            Checkpoint,
+            "a newer writer has claimed {} during this save",
+            self.next.root.display()
+        );
+        if self.is_in_place {
+            in_place::reveal(&self.next.root, self.next.number)?;
+            fs::sync_dir(&self.next.root)?;
+            return Ok(path);
+        }
         self.rename_pending(&path)?;
         if let Err(failure) = fs::sync_dir(&self.next.root) {
             // A save that reports failure should not be the one that a restore finds.
@@ -237,6 +294,9 @@ impl Writer for FolderWriter {
 
 impl Drop for FolderWriter {
     fn drop(&mut self) {
-        sweep::remove(&self.pending);
+        // A generation that is hidden in place is left to the next save, as its number may be another writer's by now.
+        if !self.is_in_place {
+            sweep::remove(&self.pending);
+        }
     }
 }

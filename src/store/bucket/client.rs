@@ -5,30 +5,21 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::{Arc, LazyLock, OnceLock};
-use std::time::Duration;
 
 use bytes::Bytes;
-use object_store::aws::AmazonS3Builder;
-use object_store::azure::MicrosoftAzureBuilder;
-use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::path::Path as Key;
 use object_store::{
-    BackoffConfig, GetOptions, MultipartUpload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
-    RetryConfig, UpdateVersion,
+    GetOptions, MultipartUpload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion,
 };
 use parking_lot::Mutex;
 use tokio_stream::{Stream, StreamExt};
 
+use super::settings::{self, BULK, QUICK, connect};
 use crate::error::{Result, err};
 use crate::parallel;
 use crate::store::fs::{Failure, Outcome};
 use crate::store::shard::Stamp;
 use crate::store::url::{Service, Url};
-
-/// How long one try may take, and how many may follow it. A small request fails promptly, and comes first, so that a
-/// wrong setting does too. A shard has time for a slow link.
-const QUICK: (Duration, usize) = (Duration::from_secs(10), 4);
-const BULK: (Duration, usize) = (Duration::from_secs(120), 8);
 
 /// Its threads only serve the sockets. Each request is polled, and so signed, by the thread that waits for it.
 static RUNTIME: OnceLock<tokio::runtime::Runtime> = OnceLock::new();
@@ -57,7 +48,7 @@ impl Body {
     }
 }
 
-/// Gives a bucket settings that come before the environment's, for this project's own tests.
+/// Gives a bucket settings that override the environment's, for this project's own tests.
 #[cfg(feature = "testing")]
 pub fn configure_bucket(location: &str, settings: &[(&str, &str)]) -> Result<()> {
     let url =
@@ -87,8 +78,13 @@ impl Client {
             #[allow(deprecated)]
             let _ = rustls::crypto::ring::default_provider().install_default();
         }
+        let settings = [
+            settings::from_environment(url.service)?,
+            settings.iter().map(|&(key, value)| (key.into(), value.into())).collect(),
+        ]
+        .concat();
         let build = |patience| {
-            connect(url, settings, patience)
+            connect(url, &settings, patience)
                 .map_err(|cause| err!(Checkpoint, "cannot use {url}: {}", describe(&cause)))
         };
         Ok(Client { quick: build(QUICK)?, bulk: build(BULK)? })
@@ -96,7 +92,16 @@ impl Client {
 
     /// A whole object, unless it is longer than `limit`.
     pub fn get(&self, url: &Url, limit: u64) -> Outcome<(Bytes, UpdateVersion)> {
-        let found = run("read", url, async |key| self.quick.get(key).await)?;
+        Self::get_by(&*self.quick, url, limit)
+    }
+
+    /// As [`get`](Self::get), with the patience of a shard.
+    pub fn get_large(&self, url: &Url, limit: u64) -> Outcome<(Bytes, UpdateVersion)> {
+        Self::get_by(&*self.bulk, url, limit)
+    }
+
+    fn get_by(store: &dyn ObjectStore, url: &Url, limit: u64) -> Outcome<(Bytes, UpdateVersion)> {
+        let found = run("read", url, async |key| store.get(key).await)?;
         let version = UpdateVersion { e_tag: found.meta.e_tag.clone(), version: found.meta.version.clone() };
         if found.meta.size > limit {
             let why = format!("it is over the limit of {} for such a file", crate::error::Bytes(limit));
@@ -164,35 +169,6 @@ impl Client {
     }
 }
 
-fn connect(
-    url: &Url,
-    settings: &[(&str, &str)],
-    (timeout, max_retries): (Duration, usize),
-) -> object_store::Result<Arc<dyn ObjectStore>> {
-    let backoff = BackoffConfig { max_backoff: Duration::from_secs(5), ..BackoffConfig::default() };
-    let retry = RetryConfig { backoff, max_retries, retry_timeout: 3 * timeout };
-    // Nothing goes by plain HTTP but to an endpoint that the user has spelled so.
-    let defaults = [("allow_http", "true".to_owned()), ("timeout", format!("{}s", timeout.as_secs()))];
-    macro_rules! build {
-        ($builder:ident, $variables:literal, $with_bucket:ident) => {{
-            let mut builder = $builder::from_env().$with_bucket(&url.bucket).with_retry(retry);
-            let is_unset =
-                |key: &str| std::env::var_os(format!("{}_{}", $variables, key.to_uppercase())).is_none();
-            let defaults =
-                defaults.iter().filter(|(key, _)| is_unset(key)).map(|(key, value)| (*key, value.as_str()));
-            for (key, value) in defaults.chain(settings.iter().copied()) {
-                builder = builder.with_config(key.parse()?, value);
-            }
-            Ok(Arc::new(builder.build()?))
-        }};
-    }
-    match url.service {
-        Service::S3 => build!(AmazonS3Builder, "AWS", with_bucket_name),
-        Service::Google => build!(GoogleCloudStorageBuilder, "GOOGLE", with_bucket_name),
-        Service::Azure => build!(MicrosoftAzureBuilder, "AZURE", with_container_name),
-    }
-}
-
 /// Unlike tokio's own `block_on`, it may be called from a thread of the program's own runtime.
 pub(super) fn run<T>(
     action: &'static str,
@@ -204,7 +180,13 @@ pub(super) fn run<T>(
     let request = async { request(&Key::parse(&url.key)?).await };
     futures_executor::block_on(tokio::task::unconstrained(request)).map_err(|error| {
         let kind = match error {
-            NotFound { .. } => ErrorKind::NotFound,
+            // A missing bucket has the same status.
+            NotFound { .. }
+                if element(&error.to_string(), "Code")
+                    .is_none_or(|it| ["NoSuchKey", "BlobNotFound"].contains(&it)) =>
+            {
+                ErrorKind::NotFound
+            }
             AlreadyExists { .. } | Precondition { .. } => ErrorKind::AlreadyExists,
             PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::PermissionDenied,
             _ => ErrorKind::Other,
@@ -213,13 +195,16 @@ pub(super) fn run<T>(
     })
 }
 
+fn element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
+    Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0)
+}
+
 /// A server's reply may echo the request, session token and all, and a URL's query may be a signature. So of a reply only
 /// the code and the message are kept, and of a URL only the host.
 fn describe(error: &object_store::Error) -> String {
     let text = error.to_string();
-    let element = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
-    if let Some(code) = element("Code") {
-        return format!("{code}: {}", element("Message").unwrap_or("the server says no more"));
+    if let Some(code) = element(&text, "Code") {
+        return format!("{code}: {}", element(&text, "Message").unwrap_or("the server says no more"));
     }
     let first: &dyn std::error::Error = error;
     let root = std::iter::successors(Some(first), |it| it.source())

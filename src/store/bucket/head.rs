@@ -23,6 +23,8 @@ const TRIES: usize = 8;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Head {
     format_version: u64,
+    /// Random, so that the head never gets an earlier content back, and with it an earlier tag.
+    revision: u64,
     pub epoch: u64,
     /// The scope that took this epoch, and the identity of the generation that it took it for.
     #[serde(with = "hex")]
@@ -88,7 +90,9 @@ impl Bucket {
         if let Some(head) = self.read_head()? {
             return Ok(head);
         }
-        // A missing bucket gives the same status as a missing object, but cannot be listed.
+        let is_over = |failure: crate::store::fs::Failure| failure.kind() == ErrorKind::InvalidData;
+        let is_object = !self.url.key.is_empty() && self.client.get(&self.url, 0).is_err_and(is_over);
+        ensure!(!is_object, Checkpoint, "{} is a file; name a checkpoint's directory", self.url);
         let found = self.client.list(&self.url)?;
         let is_copied = found.folders.iter().any(|name| generation_number(name).is_some());
         ensure!(
@@ -129,7 +133,7 @@ impl Bucket {
             if let Some(failure) = last_failure.take().filter(|_| tries == TRIES) {
                 return Err(crate::Error::from(failure));
             }
-            head.format_version = FORMAT_VERSION;
+            (head.format_version, head.revision) = (FORMAT_VERSION, rand::random::<u64>() >> 11);
             let mode = head.version.take().map_or(PutMode::Create, PutMode::Update);
             match self.client.put_if(&self.head_url(), to_json(&head).into_bytes(), mode) {
                 Ok(version) => return Ok(Head { version: Some(version), ..head }),
@@ -144,7 +148,10 @@ impl Bucket {
     /// Some servers take a conditional write and ignore its condition. Two writers could then both commit.
     pub(super) fn check_swaps_are_checked(&self, head: &Head) -> Result<()> {
         let stale = UpdateVersion { e_tag: Some("\"0\"".into()), version: Some("1".into()) };
-        match self.client.put_if(&self.head_url(), to_json(head).into_bytes(), PutMode::Update(stale)) {
+        let put = || {
+            self.client.put_if(&self.head_url(), to_json(head).into_bytes(), PutMode::Update(stale.clone()))
+        };
+        match put().or_else(|failure| if failure.kind() == ErrorKind::Other { put() } else { Err(failure) }) {
             Err(failure) if failure.kind() == ErrorKind::AlreadyExists => Ok(()),
             Err(failure) => Err(failure.into()),
             Ok(_) => Err(err!(

@@ -11,6 +11,7 @@
 
 pub(crate) mod client;
 mod head;
+mod settings;
 pub(super) mod transfer;
 mod writer;
 
@@ -71,7 +72,7 @@ impl Bucket {
     /// The inner error is the manifest's own fault, and the outer one the store's.
     fn manifest(&self, entry: &Entry) -> Result<Result<Manifest>> {
         let url = self.object(&entry.manifest_name());
-        let manifest = match self.client.get(&url, MAX_MANIFEST_BYTES) {
+        let manifest = match self.client.get_large(&url, MAX_MANIFEST_BYTES) {
             Ok((text, _)) => Manifest::from_text(&url.to_path(), &text),
             Err(failure) if failure.is_damage() => Err(failure.into()),
             Err(failure) => return Err(failure.into()),
@@ -86,17 +87,15 @@ impl Bucket {
 impl Store for Bucket {
     fn generations(&self) -> Result<Vec<Generation>> {
         let entries = self.head()?.generations;
-        let manifests = parallel::map(&entries, |_: &mut (), entry| self.manifest(entry))?;
+        let mut found = parallel::map(&entries, |_: &mut (), entry| {
+            Ok(summarise_or_blame(entry.number, self.url.to_path(), entry.kept, self.manifest(entry)?))
+        })?;
         // Retention may have taken one since the head was read.
-        let now =
-            if manifests.iter().any(Result::is_err) { self.head()?.generations } else { entries.clone() };
-        let found = entries
-            .iter()
-            .zip(manifests)
-            .filter(|(entry, it)| it.is_ok() || now.iter().any(|it| it.id == entry.id));
-        Ok(found
-            .map(|(entry, it)| summarise_or_blame(entry.number, self.url.to_path(), entry.kept, it))
-            .collect())
+        if found.iter().any(|it| it.problem.is_some()) {
+            let now = self.head()?.generations;
+            found.retain(|it| it.problem.is_none() || now.iter().any(|entry| entry.number == it.number));
+        }
+        Ok(found)
     }
 
     fn hold(&self, wanted: Option<u64>) -> Result<Option<Held>> {
@@ -112,7 +111,9 @@ impl Store for Bucket {
     fn keep(&self, number: u64, kept: bool) -> Result<()> {
         let edit = |head: &mut Head| {
             let index = head.index_of(number, &self.url.to_path())?;
-            Ok(std::mem::replace(&mut head.generations[index].kept, kept) != kept)
+            head.generations[index].kept = kept;
+            // Even if it is so already, so that no earlier request can still land.
+            Ok(true)
         };
         self.swap(self.head()?, edit).map(drop)
     }

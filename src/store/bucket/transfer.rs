@@ -95,10 +95,6 @@ impl Sink for UploadInParts {
     }
 
     fn close(mut self: Box<Self>) -> Result<Stamp> {
-        // A part that fails must do so while the upload can still be called off.
-        run("write", &self.url, async |_| {
-            self.parts.as_mut().expect("it is open").wait_for_capacity(0).await
-        })?;
         let parts = self.parts.take().expect("it is open");
         let put = run("write", &self.url, async |_| parts.finish().await)?;
         Ok(Stamp::of_object(self.bytes, put.e_tag.as_deref()))

@@ -87,10 +87,10 @@ fn check_nothing_is_passed_over(folder: &Path, names: &[String]) -> Result<()> {
         );
         // sentence-transformers keeps each further module in a folder such as 2_Dense.
         let is_module = name.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok());
+        let inner = folder.join(name);
+        let is_module = is_module && source_of(folder)?.is_folder(&inner)?;
         ensure!(
-            !(is_module
-                && visible_names(&folder.join(name))
-                    .is_ok_and(|inner| inner.iter().any(|it| is_weights(it) || is_pickled(it)))),
+            !(is_module && visible_names(&inner)?.iter().any(|it| is_weights(it) || is_pickled(it))),
             Checkpoint,
             "{} has more of the model in {name:?}; name each file, and load it into a scope of its own",
             folder.display()

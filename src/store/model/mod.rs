@@ -20,7 +20,7 @@ use super::contract::Input;
 use super::fs::Failure;
 use super::safetensors::{self, Contents, MAX_HEADER_BYTES, Metadata, Tensor};
 use super::url::Url;
-use crate::error::{Error, Result, err};
+use crate::error::{Detail, Error, Result, err};
 
 /// No name appears twice in it.
 pub(crate) struct Model {
@@ -66,11 +66,10 @@ impl Model {
     /// before they were opened.
     pub fn check_one_version(&self) -> Result<()> {
         for file in self.files.iter().filter(|_| self.files.len() > 1) {
-            if !source_of(&file.path)?
-                .open(&file.path)
-                .is_ok_and(|now| now.identity() == file.version.identity())
-            {
-                return Err(file.changed());
+            match source_of(&file.path)?.open(&file.path) {
+                Ok(now) if now.identity() == file.version.identity() => {}
+                Err(error) if error.detail() == Detail::Unserved => return Err(error),
+                _ => return Err(file.changed()),
             }
         }
         Ok(())

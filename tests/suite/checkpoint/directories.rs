@@ -42,24 +42,6 @@ fn a_url_or_a_shells_shorthand_makes_no_folder() {
 }
 
 #[test]
-fn a_mount_that_cannot_lock_or_commit_is_refused_at_registration() {
-    let (rig, directory) = (Rig::on(Backend::Host), in_memory());
-    let register = || rig.checkpoint_every(&directory, Duration::from_secs(3600), &CheckpointOptions::new());
-    for (lacking, code, advice) in
-        [("lock", libc::ENOSYS, "option flock"), ("rename", libc::EMFILE, "mounted bucket")]
-    {
-        let _mount = inject(directory.path(), move |action, _| match action == lacking {
-            true => Err(std::io::Error::from_raw_os_error(code)),
-            false => Ok(()),
-        });
-        assert_fails(register(), ErrorKind::Checkpoint, advice);
-        assert_fails(rig.checkpoint(&directory), ErrorKind::Checkpoint, advice);
-    }
-    register().unwrap();
-    assert_eq!(entries(&directory), [".ctxpool-lock"]);
-}
-
-#[test]
 fn a_generation_that_is_copied_in_under_any_number_is_saved_on_from() {
     for number in 1..6 {
         let (rig, old, new) = (Rig::on(Backend::Host), in_memory(), in_memory());

@@ -10,6 +10,7 @@ mod folders;
 mod format;
 mod loading;
 mod models;
+mod mounts;
 mod processes;
 mod restoring;
 mod saving;

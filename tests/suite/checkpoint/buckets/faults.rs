@@ -29,6 +29,47 @@ fn a_save_and_a_restore_get_past_one_fault_at_any_request() {
 }
 
 #[test]
+fn a_first_save_gets_past_a_reset_of_each_swap() {
+    let Some(server) = Server::start() else { return };
+    for nth in 0..3 {
+        let (url, swaps) = (format!("{}/{nth}", server.url), server.spoil(SWAP, nth, || Fate::Reset));
+        assert_eq!((save(&Rig::on(Backend::Host), &url, 1).unwrap(), swaps.load(SeqCst)), (1, 4));
+    }
+}
+
+#[test]
+fn a_request_that_lands_long_after_its_client_gave_up_changes_nothing() {
+    let Some(server) = Server::start() else { return };
+    let (url, (_, rig)) = (&server.url, old_and_new(&server.url));
+    keep(url, 1, true).unwrap();
+    server.spoil(SWAP, 0, || Fate::Late);
+    keep(url, 1, false).and_then(|()| keep(url, 1, true)).unwrap();
+    assert_eq!(server.deliver(), 1);
+    for (words, nth) in [(SWAP, 0), (SWAP, 1), (&["PUT ", "shard-"], 0), (&["POST ", "delete"], 0)] {
+        server.spoil(words, nth, || Fate::Late);
+        let last = (2..5).map(|value| save(&rig, url, value).unwrap()).max().unwrap();
+        assert_eq!(
+            (server.deliver(), numbers(url), newest(url)),
+            (1, vec![1, last - 1, last], 4),
+            "{words:?}"
+        );
+    }
+}
+
+#[test]
+fn a_store_that_fails_is_not_damage() {
+    let Some(server) = Server::start() else { return };
+    let (url, (rig, _)) = (&server.url, old_and_new(&server.url));
+    save(&rig, url, 2).unwrap();
+    for word in ["manifest-", "shard-"] {
+        server.decide(move |request| if request.contains(word) { Fate::Answered(403) } else { Fate::Passed });
+        assert_fails(verify(url), ErrorKind::Checkpoint, "403");
+        let message = rig.restore(url).unwrap_err().to_string();
+        assert!(message.contains("403") && !message.contains("fall back"), "{message}");
+    }
+}
+
+#[test]
 fn a_stalled_request_is_tried_again_and_a_server_that_stays_down_fails_the_save() {
     let Some(server) = Server::start() else { return };
     let (url, rig) = (&server.url, Rig::on(Backend::Host));
@@ -80,7 +121,7 @@ fn a_writer_that_is_overtaken_at_any_request_never_commits_over_its_replacement(
         );
         assert_eq!(newest(&url), 12, "at {nth}");
         save(&new, &url, 13).unwrap();
-        assert_eq!(server.keys(&format!("run/{nth}/ctxpool-objects/")).len(), 4, "at {nth}");
+        assert_eq!(server.keys(&format!("run/{nth}/ctxpool-objects/")).len(), 5, "at {nth}");
     }
 }
 
@@ -100,7 +141,7 @@ fn a_generation_that_is_kept_during_a_save_stays() {
 fn a_reader_whose_generation_is_collected_fails_with_nothing_changed() {
     let Some(server) = Server::start() else { return };
     for (at, words) in
-        [&["GET ", "manifest-"][..], &["list-type"], &["GET ", "shard-"]].into_iter().enumerate()
+        [&["GET ", "manifest-"][..], &["list-type"], &["GET ", "0001.safetensors"]].into_iter().enumerate()
     {
         let url = format!("{}/{at}", server.url);
         let ((writer, reader), there) = (old_and_new(&url), url.clone());
@@ -125,7 +166,8 @@ fn sigkill_at_seeded_requests_leaves_the_last_commit_whole() {
     }
     let Some(server) = Server::start() else { return };
     let (mut random, url) = (StdRng::seed_from_u64(14), &server.url);
-    let mut last = save(&Rig::on(Backend::Host), url, 1).unwrap();
+    old_and_new(url);
+    let mut last = 1;
     for _ in 0..20 {
         let (tell, told) = crossbeam_channel::bounded::<u32>(1);
         let fate = if random.random() { Fate::Reset } else { Fate::ReplyLost };
@@ -153,5 +195,5 @@ fn sigkill_at_seeded_requests_leaves_the_last_commit_whole() {
     let rig = Rig::on(Backend::Host);
     rig.restore(url).unwrap();
     save(&rig, url, 0).unwrap();
-    assert!(last > 5 && server.keys("ctxpool-objects").len() == 4, "{last}: {:?}", server.keys(""));
+    assert!(last > 5 && server.keys("ctxpool-objects").len() == 5, "{last}: {:?}", server.keys(""));
 }

@@ -25,12 +25,14 @@ fn newest(url: &str) -> u8 {
     reader.restore(url).unwrap();
     let value = reader.read(&reader.buffer("step").unwrap())[0];
     reader.expect("w", &noise(value.into(), 1000));
+    reader.buffer("frozen").iter().for_each(|_| reader.expect("frozen", &noise(1, MIB)));
     value
 }
 
-/// A process that has saved a 1, and another that has restored it.
+/// A process that has saved a 1, and another that has restored it. Every later generation reuses one shard.
 fn old_and_new(url: &str) -> (Arc<Rig>, Arc<Rig>) {
     let [old, new] = [(); 2].map(|()| Arc::new(Rig::on(Backend::Host)));
+    old.put("frozen", &noise(1, MIB));
     save(&old, url, 1).unwrap();
     new.restore(url).unwrap();
     (old, new)
@@ -176,6 +178,10 @@ fn nothing_that_is_wrong_looks_like_an_empty_directory() {
     server.put("run/copied/gen-00000001/manifest.json", b"{}");
     refused(&format!("{url}/copied"), "a copy of a checkpoint's folder");
     save(&rig, url, 1).unwrap();
+    refused(&format!("{url}/ctxpool-head.json"), "is a file");
+    let downloaded = in_memory();
+    std::fs::write(downloaded.path().join("ctxpool-head.json"), "{}").unwrap();
+    refused(downloaded.path().to_str().unwrap(), "name that by its URL");
     let head = String::from_utf8(server.get("run/ctxpool-head.json")).unwrap();
     for (text, cause) in
         [(&head[..head.len() - 1], "is damaged"), (&head.replacen(":2,", ":3,", 1), "newer ctxpool")]
@@ -199,6 +205,19 @@ fn the_command_reads_a_bucket_and_has_a_process_save_there() {
         assert!(said.contains(words), "{said}");
     };
     says(&["inspect", &url], "nothing was ever committed there");
+    for (variable, value, words) in [
+        ("AWS_ACCESS_KEY_ID", format!("{}\n", server::KEY), "nothing was ever committed there"),
+        ("AWS_SESSION_TOKEN", String::new(), "nothing was ever committed there"),
+        ("AWS_ACCESS_KEY_ID", "two\nlines".into(), "AWS_ACCESS_KEY_ID holds"),
+        ("AWS_ENDPOINT_URL", server.endpoint.replace("http://", ""), "must be a URL"),
+    ] {
+        let output = crate::control::ctxpool(&["inspect", &url])
+            .envs(server.variables())
+            .env(variable, value)
+            .output()
+            .unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
+    }
     rig.put("w", &[1]);
     rig.checkpoint_with(&url, &CheckpointOptions::new().compress(true).retain(3)).unwrap();
     rig.put("w", &[2]);

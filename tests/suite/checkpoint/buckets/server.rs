@@ -29,10 +29,14 @@ pub enum Fate {
     CutOff,
     /// The server does it, and nothing comes back.
     ReplyLost,
+    /// The connection ends, and the server gets it at [`Server::deliver`].
+    Late,
 }
 
 /// Given a request's line and headers.
 type Rule = Arc<dyn Fn(&str) -> Fate + Send + Sync>;
+
+type Late = Arc<Mutex<Vec<Box<dyn FnOnce() + Send>>>>;
 
 pub struct Server {
     /// A checkpoint directory in its bucket.
@@ -40,6 +44,7 @@ pub struct Server {
     pub endpoint: String,
     bucket: String,
     rule: Arc<Mutex<Rule>>,
+    late: Late,
     /// Goes round the proxy.
     direct: AmazonS3,
     runtime: tokio::runtime::Runtime,
@@ -49,6 +54,7 @@ pub struct Server {
 
 impl Server {
     /// `None`, and says so, unless `RUN_MINIO` names the program.
+    #[allow(clippy::explicit_write)] // The harness would swallow what `eprintln` says.
     pub fn start() -> Option<Server> {
         let Some(program) = std::env::var_os("RUN_MINIO") else {
             writeln!(std::io::stderr(), "SKIPPED: RUN_MINIO does not name MinIO").unwrap();
@@ -81,6 +87,7 @@ impl Server {
             endpoint,
             bucket,
             rule: rule.clone(),
+            late: Late::default(),
             direct: direct.build().unwrap(),
             runtime,
             minio,
@@ -92,10 +99,11 @@ impl Server {
         });
         // MinIO takes a folder for a bucket.
         std::fs::create_dir(server._data.path().join("data").join(&server.bucket)).unwrap();
+        let late = server.late.clone();
         std::thread::spawn(move || {
             for client in proxy.incoming().flatten() {
-                let rule = rule.lock().clone();
-                std::thread::spawn(move || relay(client, address, &*rule));
+                let (rule, late) = (rule.lock().clone(), late.clone());
+                std::thread::spawn(move || relay(client, address, &*rule, &late));
             }
         });
         Some(server)
@@ -121,6 +129,11 @@ impl Server {
             }
         });
         count
+    }
+
+    /// Returns how many requests were late.
+    pub fn deliver(&self) -> usize {
+        self.late.lock().drain(..).map(|request| request()).count()
     }
 
     /// The keys that have this word, in order.
@@ -173,7 +186,12 @@ fn ask(server: SocketAddr, head: &str, body: &[u8]) -> std::io::Result<Vec<u8>> 
 }
 
 /// Serves one request, and ends the connection.
-fn relay(mut client: TcpStream, server: SocketAddr, rule: &dyn Fn(&str) -> Fate) -> std::io::Result<()> {
+fn relay(
+    mut client: TcpStream,
+    server: SocketAddr,
+    rule: &dyn Fn(&str) -> Fate,
+    late: &Late,
+) -> std::io::Result<()> {
     let (mut reader, mut head) = (BufReader::new(client.try_clone()?), String::new());
     while !head.ends_with("\r\n\r\n") {
         if reader.read_line(&mut head)? == 0 {
@@ -186,6 +204,11 @@ fn relay(mut client: TcpStream, server: SocketAddr, rule: &dyn Fn(&str) -> Fate)
     match rule(head) {
         Fate::Passed => client.write_all(&ask(server, head, &body)?),
         Fate::Reset => Ok(()),
+        Fate::Late => {
+            let head = head.to_owned();
+            late.lock().push(Box::new(move || _ = ask(server, &head, &body).unwrap()));
+            Ok(())
+        }
         Fate::Stalled => reader.read_to_end(&mut body).map(drop),
         Fate::Answered(status) => {
             write!(
