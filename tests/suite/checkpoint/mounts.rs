@@ -91,17 +91,22 @@ fn a_save_to_a_mounted_bucket_that_stops_at_any_operation_leaves_a_whole_generat
 
 #[test]
 fn without_locks_a_writer_that_is_overtaken_does_not_commit() {
-    let (old, directory) = (Rig::on(Backend::Host), Arc::new(in_memory()));
-    save(&old, &directory, 1).unwrap();
-    let (new, there, writes) = (restored(&directory).0, directory.clone(), AtomicU64::new(0));
-    let _mount = inject(directory.path(), move |action, path| {
-        if action == "write" && path.ends_with("manifest.json") && writes.fetch_add(1, SeqCst) == 0 {
-            save(&new, &there, 3).unwrap();
-        }
-        lustre(action, path).map(Error::from_raw_os_error).map_or(Ok(()), Err)
-    });
-    save(&old, &directory, 2).unwrap_err();
-    assert_eq!((numbers(&*directory), restored(&directory).1), (vec![1, 2], 3));
+    for (also_saves, expected) in [(false, (vec![1], 1)), (true, (vec![1, 2], 3))] {
+        let (old, directory) = (Rig::on(Backend::Host), Arc::new(in_memory()));
+        save(&old, &directory, 1).unwrap();
+        let (new, there, writes) = (restored(&directory).0, directory.clone(), AtomicU64::new(0));
+        let _mount = inject(directory.path(), move |action, path| {
+            if action == "write" && path.ends_with("manifest.json") && writes.fetch_add(1, SeqCst) == 0 {
+                new.checkpoint_every(&*there, HOUR, &CheckpointOptions::new()).unwrap().stop();
+                if also_saves {
+                    save(&new, &there, 3).unwrap();
+                }
+            }
+            lustre(action, path).map(Error::from_raw_os_error).map_or(Ok(()), Err)
+        });
+        save(&old, &directory, 2).unwrap_err();
+        assert_eq!((numbers(&*directory), restored(&directory).1), expected);
+    }
 }
 
 #[test]

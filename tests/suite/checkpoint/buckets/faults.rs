@@ -115,10 +115,7 @@ fn a_writer_that_is_overtaken_at_any_request_never_commits_over_its_replacement(
             assert!(nth >= 6 && outcome.is_ok(), "{nth}: {outcome:?}");
             break;
         }
-        assert!(
-            outcome.as_ref().map_or_else(|error| error.to_string().contains("a newer writer"), |&it| it == 2),
-            "{outcome:?}"
-        );
+        assert_fails(outcome, ErrorKind::Checkpoint, "a newer writer");
         assert_eq!(newest(&url), 12, "at {nth}");
         save(&new, &url, 13).unwrap();
         assert_eq!(server.keys(&format!("run/{nth}/ctxpool-objects/")).len(), 5, "at {nth}");
