@@ -42,7 +42,6 @@ lint_rust_and_python() {
   step ruff ruff check
   step mypy python_tool mypy --config-file scripts/python/mypy.ini
   step ptx python3 src/backend/cuda/make_ptx.py --check
-  step clippy rust_tool clippy --locked --all-features --all-targets -- --deny warnings
 }
 
 # jdk_tool NAME: prints its path in JDK 17, or else in the default JDK.
@@ -60,8 +59,7 @@ public_api() {
   python3 scripts/api.py "$1" "$(jdk_tool javap)" "$target/doc/ctxpool"
 }
 
-check_api_and_docs() {
-  step api public_api check
+check_jni_and_docs() {
   step jni-signatures python3 scripts/check_jni.py "$(jdk_tool javap)"
   step chart python3 scripts/chart.py --check
   step doc-examples python3 scripts/doc_examples.py "$(jdk_tool javac)"
@@ -126,7 +124,7 @@ run_tests() {
   rm -rf java/*/build/test-results
   step junit run_gradle --continue "${tasks[@]}"
   step jni-warnings no_jni_warnings
-  check_api_and_docs
+  check_jni_and_docs
   step consumers scripts/consumers.sh gradle maven
 }
 
@@ -140,7 +138,10 @@ case $1 in
   lint)
     lint_rust_and_python
     step java run_gradle --continue checkJavaFormat testClasses writeApiClassPath
-    check_api_and_docs
+    # These two compile every crate once more, so `test` leaves them out.
+    step clippy rust_tool clippy --locked --all-features --all-targets -- --deny warnings
+    step api public_api check
+    check_jni_and_docs
     ;;
   api)
     step java run_gradle --quiet writeApiClassPath
