@@ -81,7 +81,8 @@ fn a_missing_library_is_named_and_the_rest_works() {
             "builtins" => assert_fails(compile(&rig), Compile, "libnvrtc-builtins.so.13.1"),
             _ => {
                 let reason = rig.gpu.health().cusolver.reason.unwrap();
-                assert!(reason.contains("libcusolver.so.12 does not load: libcusparse.so.12"), "{reason}");
+                let (_, cause) = reason.split_once("libcusolver.so.12 does not load: ").expect(&reason);
+                assert!(cause.contains("libcusparse.so.12"), "{reason}");
                 rig.multiply(0).unwrap();
             }
         }
