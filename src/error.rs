@@ -71,6 +71,8 @@ pub(crate) enum Detail {
     },
     /// So could waking the regions that are attached.
     Evicted,
+    /// A buffer was written, undeclared, while a snapshot was copying it.
+    Overtaken,
 }
 
 impl Error {

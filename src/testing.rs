@@ -30,6 +30,8 @@ struct State {
     mapped: HashMap<usize, u64>,
     capacity: HashMap<usize, u64>,
     held: Vec<&'static str>,
+    /// How many times over to make each copy, if more than once.
+    copies: usize,
     released: bool,
     calls_while_released: Vec<&'static str>,
 }
@@ -98,6 +100,12 @@ impl Faults {
         self.0.state.lock().held.push(method);
     }
 
+    /// Makes each copy this many times over, until [`heal`](Self::heal), so that a write which does not wait for it
+    /// is sure to get in.
+    pub fn repeat_copies(&self, times: usize) {
+        self.0.state.lock().copies = times;
+    }
+
     /// Leaves a device only this much more memory to map, until [`heal`](Self::heal).
     pub fn set_free_memory(&self, device: usize, bytes: u64) {
         let capacity = self.mapped_bytes(device) + bytes;
@@ -109,6 +117,7 @@ impl Faults {
         let mut state = self.0.state.lock();
         state.rules.clear();
         state.held.clear();
+        state.copies = 1;
         state.capacity.clear();
         self.0.changed.notify_all();
     }
@@ -261,6 +270,18 @@ impl Driver for Faulty {
         self.inner.reclaim_process(extra).inspect(|()| self.state().released = false)
     }
 
+    fn copy(&self, stream: RawStream, copy: Transfer) -> Result<()> {
+        self.admit("copy", stream.device)?;
+        let times = self.state().copies.max(1);
+        (0..times).try_for_each(|_| self.inner.copy(stream, copy))
+    }
+
+    fn copy_many(&self, stream: RawStream, copies: &[Transfer]) -> Result<()> {
+        self.admit("copy_many", stream.device)?;
+        let times = self.state().copies.max(1);
+        self.inner.copy_many(stream, &copies.repeat(times))
+    }
+
     forward! {
         fn close(device: usize);
         fn trim_handles(device: usize) -> (), on device;
@@ -284,9 +305,7 @@ impl Driver for Faulty {
         fn is_done(event: RawEvent) -> bool, on event.device;
         fn synchronize_event(event: RawEvent) -> (), on event.device;
         fn elapsed(start: RawEvent, end: RawEvent) -> Duration, on end.device;
-        fn copy(stream: RawStream, copy: Transfer) -> (), on stream.device;
         fn copy_rows(stream: RawStream, first: Transfer, rows: u64, from: u64, to: u64) -> (), on stream.device;
-        fn copy_many(stream: RawStream, copies: &[Transfer]) -> (), on stream.device;
         fn zero(stream: RawStream, range: Span) -> (), on stream.device;
         fn fingerprint(stream: RawStream, groups: &[&[Span]]) -> Vec<u128>, on stream.device;
         fn with_context(device: usize, block: &mut dyn FnMut()) -> (), on device;

@@ -14,18 +14,32 @@ pub(super) const WORD: u64 = 16;
 #[derive(Default)]
 pub(crate) struct HostFingerprint {
     sum: Sum,
-    bytes: u64,
+    /// The start of a word that the last piece cut.
+    started: Vec<u8>,
+    words: u64,
 }
 
 impl HostFingerprint {
-    /// Every piece but the last is whole words.
-    pub fn add(&mut self, piece: &[u8]) {
-        self.sum.add_range(piece, self.bytes / WORD);
-        self.bytes += piece.len() as u64;
+    pub fn add(&mut self, mut piece: &[u8]) {
+        if !self.started.is_empty() {
+            let (front, rest) = piece.split_at(piece.len().min(WORD as usize - self.started.len()));
+            self.started.extend_from_slice(front);
+            if self.started.len() < WORD as usize {
+                return;
+            }
+            self.sum.add_range(&self.started, self.words);
+            (self.words, piece) = (self.words + 1, rest);
+        }
+        let (whole, tail) = piece.split_at(piece.len() - piece.len() % WORD as usize);
+        self.sum.add_range(whole, self.words);
+        self.words += whole.len() as u64 / WORD;
+        tail.clone_into(&mut self.started);
     }
 
     pub fn finish(&self) -> u128 {
-        self.sum.finish(Sum::of_lengths(&[Span { address: 0, bytes: self.bytes }]))
+        let (mut sum, bytes) = (self.sum, self.words * WORD + self.started.len() as u64);
+        sum.add_range(&self.started, self.words);
+        sum.finish(Sum::of_lengths(&[Span { address: 0, bytes }]))
     }
 }
 

@@ -65,7 +65,7 @@ impl Engine {
             bytes: it.bytes,
         });
         let gathers: Vec<Gather> = gathers.collect();
-        let snapshot = Snapshot::take(
+        let snapshot = Snapshot::plan(
             self,
             &quiesced,
             &gathers,
@@ -73,6 +73,7 @@ impl Engine {
             Vec::new(),
             options,
         )?;
+        snapshot.fill(&gathers)?;
         let _quiesced = (snapshot.tier(&gathers) == super::SnapshotTier::WriteThrough).then_some(quiesced);
 
         let is_buffer = |name: &str| self.memory.shared.names.get(&format!("{prefix}{name}")).is_some();

@@ -26,6 +26,8 @@ pub(super) struct History {
     pub access: Option<Access>,
     /// By device, how much had changed at the latest save that had files to compare with. Empty until then.
     pub changed_bytes: Vec<u64>,
+    /// A write has overtaken a snapshot's copy, so none may overlap work again.
+    pub was_overtaken: bool,
     /// The latest first.
     bases: VecDeque<Base>,
     buffer_list: Arc<BufferList>,

@@ -128,6 +128,16 @@ impl Shard {
         safetensors::render(&self.parts.iter().map(ShardPart::tensor).collect::<Vec<_>>(), Default::default())
     }
 
+    /// The name of the buffer that a part is of.
+    pub fn name(&self, part: usize) -> &str {
+        &self.parts[part].buffer.name
+    }
+
+    /// Where the buffer of each part starts.
+    pub fn buffer_addresses(&self) -> impl Iterator<Item = u64> {
+        self.parts.iter().map(|part| part.buffer.address)
+    }
+
     /// The parts for a manifest, still without checksums.
     pub fn records(&self) -> Vec<PartRecord> {
         let record = |part: &ShardPart| PartRecord {
@@ -147,7 +157,7 @@ impl Shard {
 pub(super) struct ShardState {
     pub shard: Arc<Shard>,
     /// The fingerprint of each part. Empty until this process has taken them.
-    prints: Arc<[u128]>,
+    pub prints: Arc<[u128]>,
     /// The file that holds it, if there is one.
     pub stored: Option<Arc<Stored>>,
 }

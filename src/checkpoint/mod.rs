@@ -14,6 +14,7 @@ mod load;
 mod loader;
 mod locks;
 mod options;
+mod overlap;
 mod quiesce;
 mod restore;
 mod results;

@@ -29,6 +29,12 @@ pub(super) struct Quiesced<'a> {
     held_by: HeldBy<'a>,
 }
 
+/// What [`Quiesced::freeze`] holds.
+pub(super) struct Freeze {
+    _sources: HashMap<u64, Source>,
+    _frozen: Option<Frozen>,
+}
+
 enum HeldBy<'a> {
     Cut { _cut: Cut },
     Parked { _parked: Arc<Parked>, _stillness: MutexGuard<'a, ()> },
@@ -126,9 +132,13 @@ impl Quiesced<'_> {
         self.sources = regions.iter().filter_map(|region| Some((region.id, pager.source(region)?))).collect();
     }
 
+    /// Hands the freeze to someone who will outlast the cut.
+    pub fn take_freeze(&mut self) -> Freeze {
+        Freeze { _sources: std::mem::take(&mut self.sources), _frozen: self.frozen.take() }
+    }
+
     pub fn thaw(&mut self) {
-        self.sources.clear();
-        self.frozen = None;
+        drop(self.take_freeze());
     }
 
     /// The copy to read a group of buffers from, unless that is the device.

@@ -10,14 +10,16 @@ use super::engine::{Engine, ScopeState};
 use super::history::Base;
 use super::layout::{Layout, ShardState};
 use super::options::{RETAINED, Requester};
+use super::overlap::{self, Check};
 use super::quiesce::Intent;
 use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, copy_if_small, fingerprints, mapping_meanwhile};
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier};
 use crate::backend::Backend;
 use crate::compute::KernelSource;
-use crate::error::{Error, Result, ensure, err};
+use crate::error::{Detail, Error, Result, ensure, err};
 use crate::gate::ScopeLock;
+use crate::memory::Exposure;
 use crate::parallel;
 use crate::store::contract::{Contents, Writer};
 use crate::store::io::Aligned;
@@ -39,6 +41,8 @@ struct Save {
     previous: Option<Id>,
     tracker: ProgressTracker,
     tier: SnapshotTier,
+    /// Whether the snapshot's copy relied on a promise, and has to be checked.
+    checks: bool,
     /// Whether the data left the device before this save began, so that no later fault can have touched it.
     parked: bool,
     started: Instant,
@@ -63,7 +67,14 @@ impl Engine {
         options: &CheckpointOptions,
     ) -> Result<CheckpointResult> {
         let _paused = self.arrive()?;
-        let outcome = Save::start(self, scope, directory, options).and_then(Save::finish);
+        let save = || Save::start(self, scope, directory, options).and_then(Save::finish);
+        let outcome = save().or_else(|error| match error.detail() {
+            Detail::Overtaken => {
+                log::warn!("a checkpoint is being taken again: {error}");
+                save()
+            }
+            _ => Err(error),
+        });
         match &outcome {
             Ok(_) if options.requester == Requester::Program => scope.failures.note(directory, &outcome),
             Ok(_) => {}
@@ -205,8 +216,24 @@ impl Save {
         }
         let gathers: Vec<_> = changed.iter().map(|&index| base.layout.slots[index].shard.gather()).collect();
         let groups = changed.iter().map(|&index| base.layout.slots[index].shard.group());
-        let snapshot = Snapshot::take(engine, &quiesced, &gathers, groups, temps, options)?;
+        let mut snapshot = Snapshot::plan(engine, &quiesced, &gathers, groups, temps, options)?;
         let live: Vec<usize> = (0..gathers.len()).filter(|&at| snapshot.is_live(at, &gathers[at])).collect();
+        let may_overlap = live.is_empty()
+            && options.requester != Requester::Termination
+            && !scope.history.lock().was_overtaken;
+        let mut checks = false;
+        if may_overlap {
+            snapshot.filled_later(quiesced.take_freeze());
+            let shards: Vec<_> = changed.iter().map(|&index| &*base.layout.slots[index].shard).collect();
+            match overlap::start(&snapshot, &shards, &names.under(prefix))? {
+                Some(Exposure::None) => {}
+                Some(Exposure::Declared) => checks = true,
+                Some(Exposure::Ordered | Exposure::Unordered) => snapshot.settle()?,
+                None => snapshot.fill(&gathers)?,
+            }
+        } else {
+            snapshot.fill(&gathers)?;
+        }
 
         let mut save = Save {
             tracker: ProgressTracker::new(
@@ -216,6 +243,7 @@ impl Save {
                 gathers.iter().map(|it| it.bytes).sum(),
             ),
             tier: snapshot.tier(&gathers),
+            checks,
             parked: quiesced.is_parked(),
             snapshot: Some(snapshot),
             writer,
@@ -251,11 +279,16 @@ impl Save {
         let written = parallel::map_in_background(places, |_: &mut (), &place| {
             let slot @ ShardState { shard, .. } = &self.base.layout.slots[self.changed[place]];
             let mut file = self.writer.shard(place, &shard.header()?, shard.records(), slot.fingerprint())?;
+            let mut check = self.checks.then(|| Check::of(slot));
             snapshot.read(place, shard.gather(), &mut |piece| {
+                check.as_mut().map_or(Ok(()), |check| check.add(piece))?;
                 file.write(piece)?;
                 self.tracker.add(piece.len())
             })?;
             file.finish().map(Arc::new)
+        })
+        .inspect_err(|error| {
+            self.scope.history.lock().was_overtaken |= error.detail() == Detail::Overtaken
         })?;
         for (&place, stored) in places.iter().zip(written) {
             self.base.layout.slots[self.changed[place]].stored = Some(stored);
@@ -264,6 +297,7 @@ impl Save {
     }
 
     fn finish(mut self) -> Result<CheckpointResult> {
+        self.snapshot.as_mut().map_or(Ok(()), Snapshot::settle)?;
         let slots = &self.base.layout.slots;
         let left: Vec<_> =
             (0..self.changed.len()).filter(|&at| slots[self.changed[at]].stored.is_none()).collect();

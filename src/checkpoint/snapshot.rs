@@ -1,10 +1,11 @@
 //! The copy of a scope that lets work go on.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::engine::Engine;
 use super::layout::{BufferList, Layout, ShardState};
-use super::quiesce::Quiesced;
+use super::quiesce::{Freeze, Quiesced};
 use super::{CheckpointOptions, SnapshotTier};
 use crate::backend::{Span, Transfer};
 use crate::error::Result;
@@ -13,6 +14,7 @@ use crate::memory::{
 };
 use crate::parallel;
 use crate::residency::Image;
+use crate::stream::Stream;
 
 /// A scope up to this size is quicker to copy to the host, and compare there, than to wait for a busy device.
 const SMALL: u64 = 4 << 20;
@@ -35,7 +37,10 @@ enum Place {
     Pinned(u64),
 }
 
+/// Room for a copy of some gathers, and then that copy.
 pub(super) struct Snapshot {
+    /// Set while copies that outlast the cut may be in flight.
+    freeze: Option<Freeze>,
     places: Vec<Place>,
     temps: Vec<TempMemory>,
     pinned: Option<CachedPinned>,
@@ -134,9 +139,8 @@ pub(super) fn mapping_meanwhile<T>(
 }
 
 impl Snapshot {
-    /// Copies as many of the gathers as there is room for, into those of `temps` that suit, and waits. Each
-    /// comes with its group.
-    pub fn take(
+    /// Finds room for as many of the gathers as it can, in those of `temps` that suit. Each comes with its group.
+    pub fn plan(
         engine: &Engine,
         quiesced: &Quiesced,
         gathers: &[Gather<'_>],
@@ -149,6 +153,7 @@ impl Snapshot {
             .collect();
         let has_images = quiesced.is_parked() || places.iter().any(|place| matches!(place, Place::Image(_)));
         let mut snapshot = Snapshot {
+            freeze: None,
             places,
             has_images,
             temps: Vec::new(),
@@ -156,15 +161,13 @@ impl Snapshot {
             copier: Copier::new(&engine.memory),
         };
         if !quiesced.is_parked() {
-            let enqueued = snapshot.copy_to_devices(engine, gathers, temps, options.device_limit);
-            let enqueued =
-                enqueued.and_then(|()| snapshot.copy_to_host(engine, gathers, options.pinned_limit));
-            snapshot.copier.finishing(|| enqueued)?;
+            snapshot.place_on_devices(engine, gathers, temps, options.device_limit)?;
+            snapshot.place_on_host(engine, gathers, options.pinned_limit)?;
         }
         Ok(snapshot)
     }
 
-    fn copy_to_devices(
+    fn place_on_devices(
         &mut self,
         engine: &Engine,
         gathers: &[Gather<'_>],
@@ -195,14 +198,12 @@ impl Snapshot {
             let base = temp.address();
             self.temps.push(temp);
             offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Device(base + offset));
-            let copies = offsets.iter().flat_map(|&(index, offset)| copies(gathers[index], base + offset));
-            enqueue(&*self.copier.stream(heap.index)?, copies, Route::WithinDevice)?;
         }
         Ok(())
     }
 
     /// All that is left or none of it: a save that has to write through should not hold much memory as well.
-    fn copy_to_host(&mut self, engine: &Engine, gathers: &[Gather<'_>], limit: Option<u64>) -> Result<()> {
+    fn place_on_host(&mut self, engine: &Engine, gathers: &[Gather<'_>], limit: Option<u64>) -> Result<()> {
         let left = gathers.iter().enumerate().filter(|&(index, it)| self.is_live(index, it));
         let (offsets, bytes) = arrange(left, u64::MAX);
         let Some(&(first, _)) = offsets.first() else { return Ok(()) };
@@ -213,17 +214,57 @@ impl Snapshot {
         }
         let heap = engine.memory.devices[gathers[first].device].heap();
         self.pinned = unless_short(engine.memory.shared.pinned_cache.take(heap, bytes))?;
-        let Some(base) = self.pinned.as_ref().map(|pinned| pinned.span().address) else { return Ok(()) };
-        offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Pinned(offset));
-        for heap in engine.memory.open_heaps() {
-            let own = offsets.iter().filter(|&&(index, _)| gathers[index].device == heap.index);
-            let mut copies =
-                own.flat_map(|&(index, offset)| copies(gathers[index], base + offset)).peekable();
-            if copies.peek().is_some() {
-                enqueue(&*self.copier.stream(heap.index)?, copies, Route::AcrossBus)?;
-            }
+        if self.pinned.is_some() {
+            offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Pinned(offset));
         }
         Ok(())
+    }
+
+    /// The copies that fill a gather's place, one for each of its spans, if it has one to fill.
+    pub fn copies<'a>(
+        &self,
+        index: usize,
+        gather: Gather<'a>,
+    ) -> Option<(Route, impl Iterator<Item = Transfer> + use<'a>)> {
+        let (route, mut to) = match self.places[index] {
+            Place::Device(address) => (Route::WithinDevice, address),
+            Place::Pinned(offset) => (Route::AcrossBus, self.pinned.as_ref()?.span().address + offset),
+            Place::Original | Place::Image(_) => return None,
+        };
+        let copy = move |span: &Span| {
+            to += span.bytes;
+            Transfer { from: span.address, to: to - span.bytes, bytes: span.bytes }
+        };
+        Some((route, gather.spans.iter().map(copy)))
+    }
+
+    /// Makes the copy, and waits for it.
+    pub fn fill(&self, gathers: &[Gather<'_>]) -> Result<()> {
+        let mut batches = BTreeMap::<_, Vec<_>>::new();
+        for (index, &gather) in gathers.iter().enumerate() {
+            if let Some((route, copies)) = self.copies(index, gather) {
+                batches.entry((gather.device, route)).or_default().extend(copies);
+            }
+        }
+        self.copier.finishing(|| {
+            batches.into_iter().try_for_each(|((device, route), copies)| {
+                enqueue(&*self.copier.stream(device)?, copies.into_iter(), route)
+            })
+        })
+    }
+
+    /// For copies that the caller enqueues. The buffers stay frozen until [`Self::settle`].
+    pub fn filled_later(&mut self, freeze: Freeze) {
+        self.freeze = Some(freeze);
+    }
+
+    pub fn stream(&self, device: usize) -> Result<Arc<Stream>> {
+        self.copier.stream(device)
+    }
+
+    /// Waits for those copies.
+    pub fn settle(&mut self) -> Result<()> {
+        self.freeze.take().map_or(Ok(()), |_freeze| self.copier.finish())
     }
 
     /// Whether this gather can be read only while the cut is held.
@@ -268,6 +309,13 @@ impl Snapshot {
     }
 }
 
+impl Drop for Snapshot {
+    /// It is dropped under its scope's lock, which keeps a suspension away from the driver.
+    fn drop(&mut self) {
+        let _ = self.settle();
+    }
+}
+
 /// Lays out those gathers that fit in `room`: each one's index and offset, and the bytes in all.
 fn arrange<'a>(
     gathers: impl Iterator<Item = (usize, &'a Gather<'a>)>,
@@ -282,12 +330,4 @@ fn arrange<'a>(
         }
     }
     (offsets, end)
-}
-
-/// The copies that put a gather's bytes back to back at `to`.
-fn copies(gather: Gather<'_>, mut to: u64) -> impl Iterator<Item = Transfer> {
-    gather.spans.iter().map(move |span| {
-        to += span.bytes;
-        Transfer { from: span.address, to: to - span.bytes, bytes: span.bytes }
-    })
 }

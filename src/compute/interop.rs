@@ -1,14 +1,17 @@
 //! Lending a context to other CUDA libraries.
 
+use std::collections::HashSet;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::backend::{Driver, Library, RawStream};
-use crate::context::Submit;
-use crate::error::{Result, err};
-use crate::memory::{Buffer, Use};
+use crate::backend::Library;
+use crate::context::{Submit, check_writable};
+use crate::error::{Result, ensure, err};
+use crate::gate::Touch;
+use crate::memory::{Buffer, Use, lend};
+use crate::stream::Stream;
 
 /// What an interop block may hand to other CUDA libraries. None of it is valid after the block.
 pub struct Interop<'a> {
@@ -18,8 +21,10 @@ pub struct Interop<'a> {
 
 /// A block's library handles, each borrowed when it is first asked for. Java can hold this past the block.
 pub(crate) struct Handles {
-    driver: Arc<dyn Driver>,
-    stream: RawStream,
+    stream: Arc<Stream>,
+    touch: Touch,
+    /// The [identities](Buffer::identity) of the buffers that it declared.
+    declared: Vec<usize>,
     /// `None` once the block has ended.
     lent: Mutex<Option<Vec<(Library, u64)>>>,
 }
@@ -27,20 +32,43 @@ pub(crate) struct Handles {
 impl Handles {
     pub fn get(&self, library: Library) -> Result<u64> {
         let mut lent = self.lent.lock();
-        let lent = lent.as_mut().ok_or_else(|| err!(InvalidState, "the interop block is closed"))?;
+        let lent = lent.as_mut().ok_or_else(closed)?;
         match lent.iter().find(|(kind, _)| *kind == library) {
             Some(&(_, handle)) => Ok(handle),
             None => {
-                self.driver.lend_handle(self.stream, library).inspect(|&handle| lent.push((library, handle)))
+                let handle = self.stream.driver().lend_handle(self.stream.raw(), library)?;
+                lent.push((library, handle));
+                Ok(handle)
             }
         }
     }
+
+    /// When the block ends, a read that a write has come in the middle of counts as a write too.
+    pub fn start_writing(&self, buffers: &[&Buffer]) -> Result<()> {
+        let lent = self.lent.lock();
+        lent.as_ref().ok_or_else(closed)?;
+        let declared: HashSet<_> = self.declared.iter().collect();
+        for buffer in buffers {
+            ensure!(
+                declared.contains(&buffer.identity()),
+                InvalidArgument,
+                "this interop block did not declare {buffer}, so it cannot start to write it"
+            );
+            check_writable(&self.touch, buffer)?;
+        }
+        let uses: Vec<Use> = buffers.iter().map(|buffer| buffer.write()).collect();
+        lend(&self.stream, &uses, || Ok(()))
+    }
+}
+
+fn closed() -> crate::Error {
+    err!(InvalidState, "the interop block is closed")
 }
 
 impl Interop<'_> {
     /// The `CUstream`. Work on it is ordered with every other use of the declared buffers.
     pub fn stream_handle(&self) -> u64 {
-        self.handles.stream.handle
+        self.handles.stream.raw().handle
     }
 
     /// A `cublasHandle_t` that is set to the stream. Its modes are reset after the block.
@@ -53,6 +81,12 @@ impl Interop<'_> {
         self.handles.get(Library::Cusolver)
     }
 
+    /// Says that from here on the block writes these buffers, which it declared as read. Only the work that follows
+    /// waits for their other readers, such as a checkpoint's copy.
+    pub fn start_writing(&self, buffers: &[&Buffer]) -> Result<()> {
+        self.handles.start_writing(buffers)
+    }
+
     #[cfg(feature = "jvm")]
     pub(crate) fn handles(&self) -> &Arc<Handles> {
         &self.handles
@@ -61,9 +95,9 @@ impl Interop<'_> {
 
 impl Drop for Interop<'_> {
     fn drop(&mut self) {
-        let Handles { driver, stream, lent } = &*self.handles;
+        let Handles { stream, lent, .. } = &*self.handles;
         for (library, handle) in lent.lock().take().into_iter().flatten() {
-            driver.return_handle(*stream, library, handle);
+            stream.driver().return_handle(stream.raw(), library, handle);
         }
     }
 }
@@ -82,7 +116,12 @@ pub(crate) fn interop<T>(
         let driver = &work.heap().shared.driver;
         work.lend(&uses, |stream| {
             driver.with_context(stream.device, &mut || {
-                let handles = Handles { driver: driver.clone(), stream, lent: Mutex::new(Some(Vec::new())) };
+                let handles = Handles {
+                    stream: work.stream().clone(),
+                    touch: work.touch().clone(),
+                    declared: reads.iter().chain(writes).map(|buffer| buffer.identity()).collect(),
+                    lent: Mutex::new(Some(Vec::new())),
+                };
                 let lent = Interop { handles: Arc::new(handles), block: PhantomData };
                 outcome = block.take().map(|block| block(&lent));
             })

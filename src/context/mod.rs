@@ -193,6 +193,10 @@ impl<'a> Work<'a> {
         self.heap().index
     }
 
+    pub fn touch(&self) -> &'a Touch {
+        self.touch
+    }
+
     /// The compute stream.
     pub fn stream(&self) -> &Arc<Stream> {
         &self.stream
@@ -247,15 +251,8 @@ impl<'a> Work<'a> {
                 self.driver().poison().check(buffer.device())?;
             }
             self.context.profiler.note(buffer.span());
-            if let (true, Some(name)) = (usage.writes, buffer.name()) {
-                ensure!(
-                    self.touch.contains(name),
-                    InvalidArgument,
-                    "this lease named the {}, so it cannot write {buffer}: that buffer's checkpoints would not wait \
-                     for it",
-                    self.touch
-                );
-                self.heap().shared.gate.check_may_write(name)?;
+            if usage.writes {
+                check_writable(self.touch, buffer)?;
             }
         }
         Ok(())
@@ -278,6 +275,18 @@ impl<'a> Work<'a> {
     pub fn completion(&self, stream: &Arc<Stream>) -> Result<Completion> {
         self.heap().shared.poller.watch(vec![stream.event()?])
     }
+}
+
+/// Refuses a write that some checkpoint would not wait for.
+#[inline]
+pub(crate) fn check_writable(touch: &Touch, buffer: &Buffer) -> Result<()> {
+    let Some(name) = buffer.name() else { return Ok(()) };
+    ensure!(
+        touch.contains(name),
+        InvalidArgument,
+        "this lease named the {touch}, so it cannot write {buffer}: that buffer's checkpoints would not wait for it"
+    );
+    buffer.heap().shared.gate.check_may_write(name)
 }
 
 impl Drop for Work<'_> {

@@ -48,8 +48,8 @@ natives! { NativeBuffer;
         buffer.address()
     }
 
-    gated fn retain(buffer: Buffer) -> u64 {
-        Ok(RETAINED.insert(Arc::new(buffer.retain()?)))
+    gated fn retain(buffer: Buffer, for_interop: bool) -> u64 {
+        Ok(RETAINED.insert(Arc::new(if for_interop { buffer.retain_for_interop() } else { buffer.retain() }?)))
     }
 
     plain fn retainedAddress(handle: u64) -> u64 {

@@ -157,6 +157,10 @@ natives! { NativeCompute;
         })
     }
 
+    gated fn startWriting(handles: Arc<Handles>, written: Vec<i64>) {
+        handles.start_writing(&buffers(&written)?.iter().collect::<Vec<_>>())
+    }
+
     plain fn cublasHandle(handles: Arc<Handles>) -> u64 {
         handles.get(crate::backend::Library::Cublas)
     }

@@ -121,7 +121,8 @@ impl Buffer {
     /// The device pointer, for other CUDA libraries. Use it only inside a lease or an interop block. If its scope
     /// is evictable, the lease must name that scope, or the block declare this buffer.
     ///
-    /// The first call may wait for the zero fill, and for the last use of the memory's previous owner.
+    /// The first call may wait for the zero fill, for the last use of the memory's previous owner, and for a
+    /// checkpoint that is copying it.
     pub fn address(&self) -> Result<u64> {
         self.check_open()?;
         let name = self.name().filter(|_| self.exposure() != Exposure::Unordered);
@@ -248,7 +249,7 @@ impl Buffer {
         self.allocation.region.as_ref()
     }
 
-    pub(super) fn exposure(&self) -> Exposure {
+    pub(crate) fn exposure(&self) -> Exposure {
         *self.allocation.exposure.lock()
     }
 
@@ -258,6 +259,11 @@ impl Buffer {
 
     pub(crate) fn tracker(&self) -> &Tracker {
         &self.allocation.tracker
+    }
+
+    /// The same for its clones and views, and for nothing else while they last.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.allocation).addr()
     }
 
     pub(crate) fn shares_memory_with(&self, other: &Buffer) -> bool {

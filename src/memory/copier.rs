@@ -14,7 +14,7 @@ use crate::stream::Stream;
 /// Enough that one thread's gathering of small buffers overlaps another's copy.
 const STREAMS: usize = 4;
 /// Across PCIe, a copy this long is quicker on a copy engine than in a kernel.
-const ENGINE_BYTES: u64 = 512 << 10;
+pub(crate) const ENGINE_BYTES: u64 = 512 << 10;
 
 /// The bytes of one shard or tensor: ranges of one device, to be taken in order.
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl Target {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Route {
     WithinDevice,
     AcrossBus,

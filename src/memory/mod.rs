@@ -41,7 +41,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 pub(crate) use backing::LARGEST_PIECE;
 pub use buffer::Buffer;
-pub(crate) use copier::{Copier, Gather, Route, Target, enqueue};
+pub(crate) use copier::{Copier, ENGINE_BYTES, Gather, Route, Target, enqueue};
 pub(crate) use device::Init;
 pub use device::{Device, MemoryStats};
 pub(crate) use heap::{Heap, Kind, Usage, block_size};

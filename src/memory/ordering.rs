@@ -63,7 +63,7 @@ struct State {
     /// Usually one mark. Several after a race, or where it was inherited from freed memory.
     writers: Marks,
     readers: Marks,
-    /// The marks that the memory came with, and its zero fill, until they are known to have finished.
+    /// The marks that the memory came with, its zero fill and a snapshot's copy, until they are known to have finished.
     birth: Marks,
 }
 
@@ -309,6 +309,19 @@ impl Tracker {
         if reads {
             marks.merge(&state.readers);
         }
+    }
+
+    /// Puts later writes, and the first use of a raw pointer, behind a snapshot's copy that ends at `mark`.
+    pub fn add_copy(&self, mark: &Mark) {
+        let mut state = self.state.lock();
+        state.readers.add(mark);
+        state.birth.add(mark);
+        state.uses = state.uses.wrapping_add(1);
+    }
+
+    /// Grows with each write, so it puts the buffers that one stream wrote in the order in which it did.
+    pub fn last_write(&self) -> u64 {
+        self.state.lock().writers.iter().map(Mark::ticket).max().unwrap_or(0)
     }
 
     /// Counts the uses so far as part of the memory's birth.

@@ -51,6 +51,8 @@ pub(crate) enum Phase {
 pub(crate) enum Exposure {
     #[default]
     None,
+    /// Whoever has it has promised to declare all work through it.
+    Declared,
     /// It may have been written unseen, but such work has finished when its lease ends.
     Ordered,
     /// That work may still be running, on any stream.

@@ -30,10 +30,21 @@ impl Buffer {
     /// It promises that work through the pointer is declared by an interop block, or has finished when its lease
     /// ends. So the scope's checkpoints and evictions need not wait for the whole device.
     pub fn retain(&self) -> Result<RetainedMemory> {
+        self.retain_as(Exposure::Ordered)
+    }
+
+    /// As [`retain`](Self::retain), with the promise that an interop block declares every write. So work goes on
+    /// while a checkpoint copies the buffer. One that finds the promise broken is taken again, or fails if it was
+    /// asynchronous, and the scope's later ones hold work until they have their copy.
+    pub fn retain_for_interop(&self) -> Result<RetainedMemory> {
+        self.retain_as(Exposure::Declared)
+    }
+
+    fn retain_as(&self, exposure: Exposure) -> Result<RetainedMemory> {
         let heap = OpenHeap::new(self.heap())?;
         let kept = Kept::new(self);
         self.check_open()?;
-        Ok(RetainedMemory { address: self.hand_out(Exposure::Ordered)?, _kept: kept, _heap: heap })
+        Ok(RetainedMemory { address: self.hand_out(exposure)?, _kept: kept, _heap: heap })
     }
 }
 

@@ -182,6 +182,11 @@ impl Stream {
 }
 
 impl Mark {
+    /// Its number among the marks of its stream.
+    pub fn ticket(&self) -> u64 {
+        self.ticket
+    }
+
     /// Whether the work is already known to have finished. Makes no driver call.
     pub fn is_finished(&self) -> bool {
         self.stream.finished.load(Acquire) >= self.ticket

@@ -11,6 +11,7 @@ mod format;
 mod loading;
 mod models;
 mod mounts;
+mod overlap;
 mod processes;
 mod restoring;
 mod saving;
@@ -97,6 +98,19 @@ fn noise(seed: u64, bytes: usize) -> Vec<u8> {
     let mut all = period.repeat(bytes.div_ceil(100_003));
     all.truncate(bytes);
     all
+}
+
+/// Sets four bytes to 7, and declares nothing.
+fn poke(rig: &Rig, ctx: &Lease, address: u64) {
+    if rig.backend() == Backend::Host {
+        // SAFETY: the lease names the scope that has these bytes.
+        return unsafe { (address as *mut u32).write(0x0707_0707) };
+    }
+    let source = r#"extern "C" __global__ void poke(unsigned* at) { *at = 0x07070707; }"#;
+    let kernel = rig.load_kernel("poke", ctxpool::KernelSource::Cuda(source.into())).unwrap();
+    // SAFETY: the kernel takes one pointer, to bytes of a scope that the lease names.
+    let launch = unsafe { ctxpool::Launch::new(&kernel, [1, 1, 1], [1, 1, 1]) };
+    ctx.launch(&launch.value(address)).unwrap();
 }
 
 fn on_disk() -> TempDir {

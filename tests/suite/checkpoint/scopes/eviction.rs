@@ -74,19 +74,6 @@ fn a_write_through_a_raw_pointer_is_never_lost(backend: Backend) {
     assert_eq!(buffer.address().unwrap(), address);
 }
 
-/// Sets four bytes to 7, and declares nothing.
-fn poke(rig: &Rig, ctx: &Lease, address: u64) {
-    if rig.backend() == Backend::Host {
-        // SAFETY: the lease names the scope that has these bytes.
-        return unsafe { (address as *mut u32).write(0x0707_0707) };
-    }
-    let source = r#"extern "C" __global__ void poke(unsigned* at) { *at = 0x07070707; }"#;
-    let kernel = rig.load_kernel("poke", ctxpool::KernelSource::Cuda(source.into())).unwrap();
-    // SAFETY: the kernel takes one pointer, to bytes of a scope that the lease names.
-    let launch = unsafe { ctxpool::Launch::new(&kernel, [1, 1, 1], [1, 1, 1]) };
-    ctx.launch(&launch.value(address)).unwrap();
-}
-
 fn an_eviction_waits_for_the_scopes_queued_work(backend: Backend) {
     let rig = Rig::on(backend);
     let [source, target] = rig.models();

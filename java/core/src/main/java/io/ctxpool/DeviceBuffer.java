@@ -119,8 +119,21 @@ public final class DeviceBuffer implements AutoCloseable {
    * device.
    */
   public RetainedMemory retain() {
+    return retain(/* forInterop= */ false);
+  }
+
+  /**
+   * As {@link #retain}, with the promise that an interop block declares every write. So work goes
+   * on while a checkpoint copies the buffer. One that finds the promise broken is taken again, or
+   * fails if it was asynchronous, and the scope's later ones hold work until they have their copy.
+   */
+  public RetainedMemory retainForInterop() {
+    return retain(/* forInterop= */ true);
+  }
+
+  private RetainedMemory retain(boolean forInterop) {
     return new RetainedMemory(
-        device.runtime.calls.get(caller -> NativeBuffer.retain(caller, handle)));
+        device.runtime.calls.get(caller -> NativeBuffer.retain(caller, handle, forInterop)));
   }
 
   /** A view of {@code rows} entries of the first dimension. It need not be closed. */

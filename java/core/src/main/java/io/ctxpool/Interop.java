@@ -8,11 +8,13 @@ import org.jspecify.annotations.Nullable;
 
 /** What an interop block may hand to other CUDA libraries. None of it is valid after the block. */
 public final class Interop {
+  private final Calls calls;
   private final long handle;
   private final long stream;
   private volatile boolean ended;
 
-  private Interop(long handle, long stream) {
+  private Interop(Calls calls, long handle, long stream) {
+    this.calls = calls;
     this.handle = handle;
     this.stream = stream;
   }
@@ -37,11 +39,20 @@ public final class Interop {
     return NativeCompute.cusolverHandle(handle);
   }
 
+  /**
+   * Says that from here on the block writes these buffers, which it declared as read. Only the work
+   * that follows waits for their other readers, such as a checkpoint's copy.
+   */
+  public void startWriting(List<DeviceBuffer> buffers) {
+    List<DeviceBuffer> written = List.copyOf(buffers);
+    calls.run(caller -> NativeCompute.startWriting(caller, handle, handles(written)));
+  }
+
   static void run(
       Context ctx, List<DeviceBuffer> reads, List<DeviceBuffer> writes, Consumer<Interop> code) {
     List<DeviceBuffer> read = List.copyOf(reads);
     List<DeviceBuffer> written = List.copyOf(writes);
-    Block block = new Block(Objects.requireNonNull(code, "block"));
+    Block block = new Block(ctx.calls(), Objects.requireNonNull(code, "block"));
     ctx.calls()
         .run(
             caller ->
@@ -63,16 +74,18 @@ public final class Interop {
 
   /** The application's code, and what it threw. */
   static final class Block {
+    private final Calls calls;
     private final Consumer<Interop> code;
     private @Nullable Throwable failure;
 
-    private Block(Consumer<Interop> code) {
+    private Block(Calls calls, Consumer<Interop> code) {
+      this.calls = calls;
       this.code = code;
     }
 
     /** Called from native code, which expects an object and ignores it. */
     @Nullable Object enter(long handle, long stream) {
-      Interop lent = new Interop(handle, stream);
+      Interop lent = new Interop(calls, handle, stream);
       try {
         code.accept(lent);
       } catch (Throwable thrown) {

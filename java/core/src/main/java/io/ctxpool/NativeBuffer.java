@@ -19,7 +19,7 @@ final class NativeBuffer {
 
   static native long address(long caller, long buffer);
 
-  static native long retain(long caller, long buffer);
+  static native long retain(long caller, long buffer, boolean forInterop);
 
   static native long retainedAddress(long retained);
 

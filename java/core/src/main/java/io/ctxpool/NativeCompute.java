@@ -73,6 +73,8 @@ final class NativeCompute {
   static native void interop(
       long caller, long pool, long token, long[] reads, long[] writes, Interop.Block block);
 
+  static native void startWriting(long caller, long block, long[] buffers);
+
   static native long cublasHandle(long block);
 
   static native long cusolverHandle(long block);

@@ -1,0 +1,118 @@
+//! # Note: overlap
+//!
+//! Under the cut a snapshot's copies are only enqueued, each as a *read* of its buffer. A later write queues behind
+//! it on the device, and a later read waits for nothing. That holds for what ctxpool can see, so:
+//!
+//! - The cut stays until the copy has finished if a pointer that may be written undeclared has been handed out.
+//!   Whoever asks for one meanwhile waits for the copy. Each side notes itself before it looks for the other.
+//! - Where a pointer came with the promise to declare its writes, the copy is [checked](Check) against the
+//!   fingerprints that were taken under the cut.
+
+use std::collections::HashMap;
+
+use super::layout::{Shard, ShardState};
+use super::snapshot::Snapshot;
+use crate::backend::{HostFingerprint, Transfer};
+use crate::error::{Detail, Error, ErrorKind, Result};
+use crate::memory::{Buffer, ENGINE_BYTES, Exposure, Route, enqueue};
+
+/// The long copies across the bus end at about this many points, each of which lets its writers go on.
+const STAGES: u64 = 8;
+
+struct Copy<'a> {
+    transfer: Transfer,
+    buffer: &'a Buffer,
+    route: Route,
+}
+
+/// Enqueues the copies of `shards`, and returns the furthest that any of their buffers is exposed. `None` if one is
+/// not among the `buffers` any more, and then nothing has been enqueued.
+pub(super) fn start(snapshot: &Snapshot, shards: &[&Shard], buffers: &[Buffer]) -> Result<Option<Exposure>> {
+    let by_place: HashMap<_, _> = buffers
+        .iter()
+        .filter(|buffer| buffer.size_bytes() > 0)
+        .map(|buffer| ((buffer.device(), buffer.span().address), buffer))
+        .collect();
+    let mut copies = Vec::new();
+    for (index, shard) in shards.iter().enumerate() {
+        let Some((route, transfers)) = snapshot.copies(index, shard.gather()) else { continue };
+        for (transfer, address) in transfers.zip(shard.buffer_addresses()).filter(|(it, _)| it.bytes > 0) {
+            let Some(buffer) = by_place.get(&(shard.device, address)) else { return Ok(None) };
+            copies.push(Copy { transfer, buffer, route });
+        }
+    }
+
+    let mut exposure = Exposure::None;
+    for stage in in_stages(copies).chunk_by(|a, b| a.0 == b.0) {
+        let first = &stage[0].1;
+        let stream = snapshot.stream(first.buffer.device())?;
+        enqueue(&stream, stage.iter().map(|(_, copy)| copy.transfer), first.route)?;
+        let end = stream.mark();
+        stream.separate()?;
+        for (_, Copy { buffer, .. }) in stage {
+            buffer.tracker().add_copy(&end);
+            exposure = exposure.max(buffer.exposure());
+        }
+    }
+    Ok(Some(exposure))
+}
+
+/// Gives each copy its device and its stage there, and sorts them by that. Those within the device come first, then
+/// the short ones, and then the rest in the order in which the last step wrote them, as the next probably will.
+fn in_stages(mut copies: Vec<Copy<'_>>) -> Vec<((usize, u64), Copy<'_>)> {
+    let is_long = |copy: &Copy<'_>| copy.route == Route::AcrossBus && copy.transfer.bytes >= ENGINE_BYTES;
+    let mut long: Vec<_> = copies.extract_if(.., |copy| is_long(copy)).collect();
+    long.sort_by_cached_key(|copy| copy.buffer.tracker().last_write());
+    let total: u64 = long.iter().map(|copy| copy.transfer.bytes).sum();
+
+    let mut before = 0;
+    let long = long.into_iter().map(|copy| {
+        let stage = 2 + before / total.div_ceil(STAGES);
+        before += copy.transfer.bytes;
+        (stage, copy)
+    });
+    let quick = copies.into_iter().map(|copy| (u64::from(copy.route == Route::AcrossBus), copy));
+    let mut all: Vec<_> =
+        quick.chain(long).map(|(stage, copy)| ((copy.buffer.device(), stage), copy)).collect();
+    // Neighbours in the snapshot are often neighbours on the device, and then become one copy.
+    all.sort_by_key(|(stage, copy)| (*stage, copy.transfer.to));
+    all
+}
+
+/// Compares a shard's bytes, as they come, with the fingerprints of its parts.
+pub(super) struct Check<'a> {
+    slot: &'a ShardState,
+    part: usize,
+    seen: u64,
+    print: HostFingerprint,
+}
+
+impl<'a> Check<'a> {
+    pub fn of(slot: &'a ShardState) -> Check<'a> {
+        Check { slot, part: 0, seen: 0, print: HostFingerprint::default() }
+    }
+
+    pub fn add(&mut self, mut piece: &[u8]) -> Result<()> {
+        while let Some(span) = self.slot.shard.spans.get(self.part) {
+            let (own, rest) = piece.split_at(piece.len().min((span.bytes - self.seen) as usize));
+            self.print.add(own);
+            self.seen += own.len() as u64;
+            if self.seen < span.bytes {
+                break;
+            }
+            if std::mem::take(&mut self.print).finish() != self.slot.prints[self.part] {
+                return Err(overtaken(self.slot.shard.name(self.part)));
+            }
+            (self.part, self.seen, piece) = (self.part + 1, 0, rest);
+        }
+        Ok(())
+    }
+}
+
+fn overtaken(name: &str) -> Error {
+    let message = format!(
+        "{name:?} was written while the checkpoint was copying it, by code that had not declared the write. \
+         Nothing was saved. This scope's later checkpoints will hold work until they have their copy"
+    );
+    Error::detailed(ErrorKind::Checkpoint, message, Detail::Overtaken)
+}
