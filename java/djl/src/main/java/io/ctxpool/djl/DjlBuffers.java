@@ -97,7 +97,7 @@ public final class DjlBuffers {
               .formatted(buffer, place, manager.getDevice()));
     }
     TorchInterop.checkEngine(buffer.device());
-    return TorchArrays.view(ctx, buffer, manager);
+    return TorchArrays.view(ctx, buffer, buffer.retain(), manager);
   }
 
   /**

@@ -23,7 +23,7 @@ final class ScopedParameter {
     this.name = name;
     this.parameter = parameter;
     this.array = parameter.getArray();
-    this.memory = new ViewedMemory(buffer, array.getManager());
+    this.memory = new ViewedMemory(buffer, buffer.retainForInterop(), array.getManager());
   }
 
   String name() {

@@ -20,6 +20,7 @@ import ai.djl.translate.TranslateException;
 import ai.djl.util.RandomUtils;
 import io.ctxpool.ContextPool;
 import io.ctxpool.DeviceBuffer;
+import io.ctxpool.Interop;
 import io.ctxpool.Lease;
 import io.ctxpool.PoolStats;
 import io.ctxpool.PoolTimeoutException;
@@ -72,6 +73,10 @@ public final class ScopedTrainer extends Trainer {
   private final BatchCursor cursor = new BatchCursor();
   private volatile boolean initialized;
   private boolean inBlock;
+
+  /** Set while a batch's block has not yet declared that it writes the trained parameters. */
+  private @Nullable Runnable startWriting;
+
   private int passesInBlock;
   private boolean trainedInBlock;
   private long batchesAtOwnSeed = -1;
@@ -219,6 +224,9 @@ public final class ScopedTrainer extends Trainer {
    * runs code, and closes it. If the epoch has none left, it ends the epoch and tells the
    * listeners.
    *
+   * <p>A checkpoint may still be copying the trained parameters until the step calls {@link #step}.
+   * Code that changes them before that goes inside {@link #run}.
+   *
    * @return whether there was a batch
    */
   public boolean nextBatch(Dataset dataset, Consumer<Batch> step)
@@ -242,6 +250,7 @@ public final class ScopedTrainer extends Trainer {
   public <E extends Exception> void run(Work<E> work) throws E {
     Objects.requireNonNull(work, "work");
     if (isInBlock()) {
+      declareWrites();
       work.run();
       return;
     }
@@ -306,6 +315,7 @@ public final class ScopedTrainer extends Trainer {
   public void step() {
     startTraining();
     state.checkReadyToStep();
+    declareWrites();
     super.step();
   }
 
@@ -403,6 +413,14 @@ public final class ScopedTrainer extends Trainer {
     trainedInBlock = true;
   }
 
+  private void declareWrites() {
+    Runnable declare = startWriting;
+    startWriting = null;
+    if (declare != null) {
+      declare.run();
+    }
+  }
+
   /** Carries a checked exception out of an interop block. */
   private static final class CheckedFailure extends RuntimeException {
     private static final long serialVersionUID = 1;
@@ -480,7 +498,7 @@ public final class ScopedTrainer extends Trainer {
      * would tie the parameters' gradients to this stream, which the pool may destroy.
      */
     void read(Runnable code) {
-      block(state.buffers(), List.of(), () -> LibTorch.withoutGradients(code));
+      block(state.buffers(), List.of(), lent -> LibTorch.withoutGradients(code));
     }
 
     void write(boolean isBatch, Runnable code) {
@@ -488,7 +506,11 @@ public final class ScopedTrainer extends Trainer {
       trainedInBlock = false;
       boolean whole = false;
       try {
-        block(List.of(), state.buffers(), code);
+        if (isBatch) {
+          block(state.buffers(), state.untrained(), lent -> readThenWrite(lent, code));
+        } else {
+          block(List.of(), state.buffers(), lent -> code.run());
+        }
         state.finish(ctx);
         whole = true;
       } finally {
@@ -503,10 +525,23 @@ public final class ScopedTrainer extends Trainer {
       }
     }
 
-    private void block(List<DeviceBuffer> reads, List<DeviceBuffer> writes, Runnable code) {
+    /** The forward and backward passes need not wait for a checkpoint's copy. */
+    private void readThenWrite(Interop lent, Runnable code) {
+      startWriting = () -> TorchInterop.startWriting(ctx, lent, state.buffers());
+      try {
+        code.run();
+        // A step that never called the optimizer may have updated the parameters itself.
+        declareWrites();
+      } finally {
+        startWriting = null;
+      }
+    }
+
+    private void block(
+        List<DeviceBuffer> reads, List<DeviceBuffer> writes, Consumer<Interop> code) {
       inBlock = true;
       try {
-        TorchInterop.run(ctx, reads, writes, code);
+        TorchInterop.runLent(ctx, reads, writes, code);
       } finally {
         inBlock = false;
       }

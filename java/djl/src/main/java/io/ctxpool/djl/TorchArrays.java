@@ -22,8 +22,9 @@ final class TorchArrays {
     return ((PtNDArray) array).getHandle();
   }
 
-  static NDArray view(Context ctx, DeviceBuffer buffer, NDManager manager) {
-    ViewedMemory memory = new ViewedMemory(buffer, manager);
+  static NDArray view(
+      Context ctx, DeviceBuffer buffer, RetainedMemory retained, NDManager manager) {
+    ViewedMemory memory = new ViewedMemory(buffer, retained, manager);
     AtomicReference<NDArray> view = new AtomicReference<>();
     TorchInterop.run(
         ctx, List.of(buffer), List.of(), () -> view.set(BufferView.of(memory, manager)));
@@ -77,7 +78,7 @@ final class TorchArrays {
   private static void withTensor(
       Context ctx, DeviceBuffer buffer, boolean written, LongConsumer code) {
     List<DeviceBuffer> it = List.of(buffer);
-    try (RetainedMemory memory = buffer.retain()) {
+    try (RetainedMemory memory = buffer.retainForInterop()) {
       long address = memory.address();
       TorchInterop.run(
           ctx,

@@ -7,7 +7,9 @@ import ai.djl.ndarray.NDManager;
 import io.ctxpool.Backend;
 import io.ctxpool.Context;
 import io.ctxpool.DeviceBuffer;
+import io.ctxpool.Interop;
 import java.util.List;
+import java.util.function.Consumer;
 
 /**
  * Runs PyTorch's work in an interop block.
@@ -49,15 +51,31 @@ final class TorchInterop {
   }
 
   static void run(Context ctx, List<DeviceBuffer> reads, List<DeviceBuffer> writes, Runnable code) {
+    runLent(ctx, reads, writes, lent -> code.run());
+  }
+
+  /** For code that may {@link #startWriting}. */
+  static void runLent(
+      Context ctx, List<DeviceBuffer> reads, List<DeviceBuffer> writes, Consumer<Interop> code) {
     Device place = placeOf(ctx.device());
     if (place.isGpu()) {
-      ctx.interop(reads, writes, lent -> onStream(lent.streamHandle(), place.getDeviceId(), code));
+      ctx.interop(
+          reads,
+          writes,
+          lent -> onStream(lent.streamHandle(), place.getDeviceId(), () -> code.accept(lent)));
     } else {
       // On the CPU PyTorch works at once, not on the stream. The empty block puts the stream behind
       // other contexts' work on the buffers, so that waiting for it waits for them too.
       ctx.interop(reads, writes, lent -> {});
       ctx.synchronize();
-      ctx.interop(reads, writes, lent -> code.run());
+      ctx.interop(reads, writes, code);
+    }
+  }
+
+  static void startWriting(Context ctx, Interop lent, List<DeviceBuffer> buffers) {
+    lent.startWriting(buffers);
+    if (!placeOf(ctx.device()).isGpu()) {
+      ctx.synchronize();
     }
   }
 

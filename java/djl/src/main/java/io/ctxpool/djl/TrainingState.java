@@ -63,6 +63,11 @@ final class TrainingState implements Checkpointable {
     return buffers;
   }
 
+  /** Those that no optimizer updates, such as a batch norm's figures, which a forward pass does. */
+  List<DeviceBuffer> untrained() {
+    return parameters.stream().filter(it -> !it.isTrained()).map(ScopedParameter::buffer).toList();
+  }
+
   /** Moves the parameters into the scope. Any that are there already replace the model's values. */
   void adopt(Context ctx, ParameterList model) {
     Map<Parameter, String> names = new LinkedHashMap<>();
@@ -216,7 +221,7 @@ final class TrainingState implements Checkpointable {
       DeviceBuffer buffer =
           scope.getOrAllocate(
               nameOf(moment, parameter), like.device().index(), like.dtype(), like.shape());
-      NDArray view = TorchArrays.view(ctx, buffer, manager);
+      NDArray view = TorchArrays.view(ctx, buffer, buffer.retainForInterop(), manager);
       NDScope.unregister(view);
       optimizer.setMoment(moment, parameter.id(), view);
       all.add(buffer);

@@ -20,10 +20,10 @@ final class ViewedMemory {
   private final long address;
   private final Set<Object> holders = Collections.newSetFromMap(new IdentityHashMap<>());
 
-  /** Retains the buffer's memory until the manager, and any later holder, is done with it. */
-  ViewedMemory(DeviceBuffer buffer, NDManager manager) {
+  /** Keeps {@code retained} until the manager, and any later holder, is done with it. */
+  ViewedMemory(DeviceBuffer buffer, RetainedMemory retained, NDManager manager) {
     this.buffer = buffer;
-    this.retained = buffer.retain();
+    this.retained = retained;
     try {
       this.address = retained.address();
       holdUntilClosed(manager);

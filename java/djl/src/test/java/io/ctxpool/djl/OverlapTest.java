@@ -1,0 +1,64 @@
+package io.ctxpool.djl;
+
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertNotEquals;
+
+import ai.djl.ndarray.NDArray;
+import ai.djl.training.EasyTrain;
+import io.ctxpool.CheckpointOptions;
+import io.ctxpool.CheckpointResult;
+import io.ctxpool.DType;
+import io.ctxpool.djl.TrainingRun.Method;
+import java.nio.file.Path;
+import java.util.Map;
+import java.util.concurrent.CompletableFuture;
+import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.io.TempDir;
+
+/** Steps that start while a checkpoint is still copying what they will write. */
+class OverlapTest extends DjlFixture {
+  @TempDir Path dir;
+
+  @Test
+  void theOptimizerAndABatchNormWaitForTheCopy() throws Exception {
+    race(run -> run.trainTo(run.trainer.batches() + 1));
+  }
+
+  @Test
+  void soDoesAChangeThatAStepMakesInsideRun() throws Exception {
+    race(
+        run -> {
+          NDArray weight = run.model.getBlock().getParameters().valueAt(0).getArray();
+          run.trainer.nextBatch(
+              run.data,
+              batch -> {
+                run.trainer.run(() -> weight.stopGradient().muli(0.5f));
+                EasyTrain.trainBatch(run.trainer, batch);
+                run.trainer.step();
+              });
+        });
+  }
+
+  private interface Step {
+    void take(TrainingRun run) throws Exception;
+  }
+
+  private void race(Step step) throws Exception {
+    try (TrainingRun run = new TrainingRun(gpu.scope("run"), pool, device, Method.ADAM, 1)) {
+      // It is copied along with the rest, so that the copy outlasts a step.
+      run.scope.allocate("ballast", 0, DType.U8, 128 << 20);
+      run.trainTo(1);
+      for (int round = 0; round < 2; round++) {
+        Map<String, String> before = run.contents();
+        CompletableFuture<CheckpointResult> saved =
+            run.scope.checkpointAsync(dir, CheckpointOptions.builder().incremental(false).build());
+        step.take(run);
+        saved.join();
+        assertNotEquals(before, run.contents());
+        run.scope.restore(dir);
+        assertEquals(before, run.contents());
+        run.trainTo(run.trainer.batches() + 1);
+      }
+    }
+  }
+}
