@@ -126,20 +126,10 @@ impl Shards for GenerationFolder {
 
     fn open(&self, file: &str) -> Outcome<(Box<dyn Input>, Stamp)> {
         let (file, metadata) = File::open(&self.path_of(file), false)?;
-        Ok((Box::new(file), Stamp::of(&metadata)))
+        Ok((super::tmpfs::input(file, 0..metadata.len(), true), Stamp::of(&metadata)))
     }
 
     fn mark_damaged(&self, file: &str) {
         mark_damaged(&self.root, file);
-    }
-}
-
-impl Input for File {
-    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> Outcome<()> {
-        File::read(self, into, needed, offset)
-    }
-
-    fn go_direct(&self) -> bool {
-        File::go_direct(self)
     }
 }

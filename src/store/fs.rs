@@ -3,6 +3,7 @@
 
 use std::fs::{self, DirBuilder, Metadata, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
@@ -214,11 +215,15 @@ impl File {
         Self::with("open", path, OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY))
     }
 
+    pub fn is_in_memory(&self) -> bool {
+        const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6]; // tmpfs, ramfs
+        rustix::fs::fstatfs(&self.inner).is_ok_and(|volume| IN_MEMORY.contains(&(volume.f_type as u32)))
+    }
+
     /// Bypasses the page cache if the file is on a disk that allows it, and says whether it does.
     pub fn go_direct(&self) -> bool {
-        const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6]; // tmpfs, ramfs
         let direct = attempt("bypass the cache for", &self.path, || {
-            let on_disk = !IN_MEMORY.contains(&(rustix::fs::fstatfs(&self.inner)?.f_type as u32));
+            let on_disk = !self.is_in_memory();
             if on_disk {
                 rustix::fs::fcntl_setfl(&self.inner, OFlags::DIRECT)?;
             }
@@ -287,6 +292,12 @@ impl File {
             }
         })?;
         Ok(taken.then(|| Lock(self)))
+    }
+}
+
+impl AsRawFd for File {
+    fn as_raw_fd(&self) -> RawFd {
+        self.inner.as_raw_fd()
     }
 }
 

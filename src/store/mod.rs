@@ -32,6 +32,7 @@ pub(crate) mod retention;
 pub(crate) mod safetensors;
 pub(crate) mod shard;
 pub(crate) mod sweep;
+mod tmpfs;
 pub(crate) mod typed;
 pub(crate) mod url;
 pub(crate) mod verify;

@@ -70,21 +70,11 @@ impl Version for OpenFile {
         (self.inode, self.stamp)
     }
 
-    fn input(&self, _: Range<u64>) -> Outcome<Box<dyn Input + '_>> {
-        Ok(Box::new(self))
+    fn input(&self, range: Range<u64>) -> Outcome<Box<dyn Input + '_>> {
+        Ok(crate::store::tmpfs::input(&self.file, range, false))
     }
 
     fn was_overwritten(&self, _: bool) -> Result<bool> {
         Ok(Stamp::of(&self.file.metadata()?) != self.stamp)
-    }
-}
-
-impl Input for &OpenFile {
-    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> Outcome<()> {
-        self.file.read(into, needed, offset)
-    }
-
-    fn go_direct(&self) -> bool {
-        false
     }
 }
