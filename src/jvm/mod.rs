@@ -23,3 +23,4 @@ mod onnxruntime;
 mod pool;
 mod residency;
 mod runtime;
+mod spark;

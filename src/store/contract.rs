@@ -59,6 +59,9 @@ pub(crate) trait Committed: Shards {
 
 /// Where one generation's shards are read from.
 pub(crate) trait Shards: Sync {
+    fn is_remote(&self) -> bool {
+        false
+    }
     fn path_of(&self, file: &str) -> PathBuf;
     fn stamp(&self, file: &str) -> Outcome<Stamp>;
     fn open(&self, file: &str) -> Outcome<(Box<dyn Input>, Stamp)>;

@@ -11,6 +11,8 @@
 
 pub(crate) mod client;
 mod head;
+#[cfg(feature = "jvm")]
+pub(crate) mod records;
 mod settings;
 pub(super) mod transfer;
 mod writer;
@@ -182,6 +184,10 @@ impl Committed for BucketGeneration {
 }
 
 impl Shards for BucketGeneration {
+    fn is_remote(&self) -> bool {
+        true
+    }
+
     fn path_of(&self, file: &str) -> PathBuf {
         self.bucket.object(file).to_path()
     }

@@ -19,37 +19,33 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
-/** Only child JVMs name a bucket, since only they can be given MinIO's address. */
 class ObjectStoreTest extends RuntimeFixture {
-  private static final String SECRET = "test-secret-value";
-
   @TempDir Path dir;
-  private Process minio;
-  private String endpoint;
+  private Minio minio;
 
   @AfterEach
-  void stopMinio() throws InterruptedException {
+  void stopMinio() {
     if (minio != null) {
-      minio.destroyForcibly().waitFor();
+      minio.close();
     }
   }
 
   @Test
   void aJobThatLosesItsNodeCarriesOnFromTheBucket() throws Exception {
-    startMinio();
-    try (ChildJvm first = job(SECRET).start()) {
+    minio = new Minio(dir);
+    try (ChildJvm first = job().start()) {
       first.awaitLine("resumed at 0, now at 2");
       first.kill();
     }
-    try (ChildJvm second = job(SECRET).start()) {
+    try (ChildJvm second = job().start()) {
       second.awaitLine("resumed at 1, now at 3");
       second.terminate();
       second.expectExit(143);
     }
-    try (ChildJvm third = job(SECRET).start()) {
+    try (ChildJvm third = job().start()) {
       third.awaitLine("resumed at 3, now at 5, with generations [3, 4] and the model [step]");
     }
-    try (ChildJvm wrong = job("wrong-value").start()) {
+    try (ChildJvm wrong = job().env("AWS_SECRET_ACCESS_KEY", "wrong-value").start()) {
       String said = wrong.expectExit(1);
       assertMentions(said, "SignatureDoesNotMatch");
       assertFalse(said.contains("wrong-value"), said);
@@ -78,49 +74,8 @@ class ObjectStoreTest extends RuntimeFixture {
                     cause));
   }
 
-  private ChildJvm.Builder job(String secret) {
-    return ChildJvm.of(Job.class)
-        .args("s3://bucket/job")
-        .env("AWS_ENDPOINT_URL", endpoint)
-        .env("AWS_ACCESS_KEY_ID", "test-key")
-        .env("AWS_SECRET_ACCESS_KEY", secret);
-  }
-
-  private void startMinio() throws IOException {
-    String program = System.getenv("RUN_MINIO");
-    assumeTrue(program != null, "RUN_MINIO does not name MinIO");
-    String address;
-    try (ServerSocket free = new ServerSocket(0, 1, InetAddress.getLoopbackAddress())) {
-      address = "127.0.0.1:" + free.getLocalPort();
-    }
-    ProcessBuilder builder =
-        new ProcessBuilder(
-            program, "server", "--address", address, "--certs-dir", dir + "/certs", dir + "/data");
-    builder
-        .environment()
-        .putAll(
-            Map.of(
-                "MINIO_ROOT_USER",
-                "test-key",
-                "MINIO_ROOT_PASSWORD",
-                SECRET,
-                "MINIO_UPDATE",
-                "off",
-                "MINIO_BROWSER",
-                "off"));
-    minio = builder.redirectErrorStream(true).redirectOutput(dir.resolve("log").toFile()).start();
-    endpoint = "http://" + address;
-    Concurrently.until("MinIO is up", this::isReady);
-    Files.createDirectory(dir.resolve("data/bucket"));
-  }
-
-  private boolean isReady() {
-    try {
-      URI health = URI.create(endpoint + "/minio/health/cluster");
-      return ((HttpURLConnection) health.toURL().openConnection()).getResponseCode() == 200;
-    } catch (IOException notYet) {
-      return false;
-    }
+  private ChildJvm.Builder job() {
+    return minio.client(Job.class).args("s3://bucket/job");
   }
 
   /** Takes two steps, of which it saves the first, and waits for its end. */

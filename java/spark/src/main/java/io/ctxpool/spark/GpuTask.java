@@ -6,6 +6,7 @@ import io.ctxpool.Device;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.GpuRuntime;
 import io.ctxpool.Lease;
+import io.ctxpool.Location;
 import io.ctxpool.Scope;
 import java.nio.file.Path;
 import java.util.List;
@@ -148,9 +149,17 @@ public final class GpuTask {
    *     partitions
    */
   public StageCheckpoints resume(Path directory) {
+    return resume(new SetDirectory(directory));
+  }
+
+  /** As {@link #resume(Path)}, in a folder or an object store. */
+  public StageCheckpoints resume(Location directory) {
+    return resume(new SetDirectory(directory));
+  }
+
+  private StageCheckpoints resume(SetDirectory directory) {
     BarrierTaskContext stage = barrierContext();
-    return new StageCheckpoints(
-        this, new SetDirectory(directory), stage.partitionId(), stage.getTaskInfos().length);
+    return new StageCheckpoints(this, directory, stage.partitionId(), stage.getTaskInfos().length);
   }
 
   @Override

@@ -1,25 +1,16 @@
 package io.ctxpool.spark;
 
-import static java.nio.charset.StandardCharsets.ISO_8859_1;
-
 import io.ctxpool.CheckpointException;
 import io.ctxpool.Checkpoints;
 import io.ctxpool.Generation;
+import io.ctxpool.Location;
 import java.io.IOException;
-import java.io.InputStream;
-import java.io.UncheckedIOException;
-import java.nio.channels.FileChannel;
-import java.nio.file.FileAlreadyExistsException;
-import java.nio.file.Files;
-import java.nio.file.NoSuchFileException;
 import java.nio.file.Path;
-import java.nio.file.StandardOpenOption;
 import java.util.List;
 import java.util.Locale;
-import java.util.UUID;
+import java.util.Optional;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
-import java.util.stream.Stream;
 import org.jspecify.annotations.Nullable;
 
 /**
@@ -30,7 +21,7 @@ import org.jspecify.annotations.Nullable;
  *
  * <ul>
  *   <li>A part is marked to keep from its commit, so nobody's retention takes it.
- *   <li>A record is made by a hard link, which cannot replace one. Of two attempts that reach the
+ *   <li>A record is never replaced. Of two attempts that reach the
  *       same number, the second fails.
  *   <li>A task releases only what is older than a set that it knows to be complete.
  * </ul>
@@ -39,28 +30,33 @@ final class SetDirectory {
   /** A record, or with the suffix a draft of one. */
   private static final Pattern RECORD = Pattern.compile("set-([0-9]{8,18})(\\.draft-[0-9a-f-]+)?");
 
-  private static final int LONGEST_RECORD = 16 << 20;
   private static final String MUST_SHARE = "Every executor must see the same directory";
 
-  private final Path root;
+  private final Records root;
 
   SetDirectory(Path root) {
-    if (!root.isAbsolute()) {
-      throw new IllegalArgumentException(
-          "the directory must be an absolute path, since each executor has a working directory of"
-              + " its own, but is \""
-              + root
-              + "\"");
-    }
-    this.root = root;
+    this.root = new FolderRecords(root);
   }
 
-  Path part(int partition) {
-    return root.resolve(String.format(Locale.ROOT, "part-%05d", partition));
+  SetDirectory(Location root) {
+    String text = root.toString();
+    this.root = text.startsWith("/") ? new FolderRecords(Path.of(text)) : new BucketRecords(root);
   }
 
-  private Path record(long number) {
-    return root.resolve(String.format(Locale.ROOT, "set-%08d", number));
+  Location part(int partition) {
+    return root.locate(partName(partition));
+  }
+
+  private static String partName(int partition) {
+    return String.format(Locale.ROOT, "part-%05d", partition);
+  }
+
+  private static String recordName(long number) {
+    return String.format(Locale.ROOT, "set-%08d", number);
+  }
+
+  private Location record(long number) {
+    return root.locate(recordName(number));
   }
 
   /** The newest complete set, or 0. */
@@ -73,11 +69,13 @@ final class SetDirectory {
   }
 
   SetRecord read(long number) {
-    Path file = record(number);
-    try (InputStream in = Files.newInputStream(file)) {
-      return SetRecord.parse(number, new String(in.readNBytes(LONGEST_RECORD), ISO_8859_1));
-    } catch (NoSuchFileException e) {
-      throw failure("another task found " + file + ", but this one cannot. " + MUST_SHARE, e);
+    Location file = record(number);
+    try {
+      Optional<String> text = root.read(recordName(number));
+      if (text.isEmpty()) {
+        throw failure("another task found " + file + ", but this one cannot. " + MUST_SHARE, null);
+      }
+      return SetRecord.parse(number, text.get());
     } catch (IOException e) {
       throw failure("cannot read " + file + ": " + e, e);
     } catch (IllegalArgumentException e) {
@@ -100,7 +98,7 @@ final class SetDirectory {
   }
 
   private String fallback(long number) {
-    return Files.exists(record(number - 1))
+    return records().stream().anyMatch(name -> name.group().equals(recordName(number - 1)))
         ? ". To fall back on the set before it, delete " + record(number)
         : "";
   }
@@ -113,33 +111,22 @@ final class SetDirectory {
   }
 
   void checkVisible(int partition, long generation) {
-    Path path = part(partition).resolve(String.format(Locale.ROOT, "gen-%08d", generation));
-    if (!Files.isDirectory(path)) {
+    if (!root.shows(partName(partition), generation)) {
       throw failure(
-          "partition " + partition + " has committed, but there is no " + path + ". " + MUST_SHARE,
+          "partition %d has committed, but %s has no generation %d. %s"
+              .formatted(partition, part(partition), generation, MUST_SHARE),
           null);
     }
   }
 
   /** Makes the set count. Every task does this, so that none need wait for another again. */
   void commit(SetRecord set) {
-    Path file = record(set.number());
-    Path draft = Path.of(file + ".draft-" + UUID.randomUUID());
     try {
-      try {
-        Files.writeString(draft, set.text(), ISO_8859_1, StandardOpenOption.CREATE_NEW);
-        sync(draft);
-        Files.createLink(file, draft);
-      } catch (FileAlreadyExistsException e) {
-        if (!read(set.number()).equals(set)) {
-          throw overtaken(set.number());
-        }
-      } finally {
-        Files.deleteIfExists(draft);
+      if (!root.create(recordName(set.number()), set.text()) && !read(set.number()).equals(set)) {
+        throw overtaken(set.number());
       }
-      sync(root);
     } catch (IOException e) {
-      throw failure("cannot write " + file + ": " + e, e);
+      throw failure("cannot write " + record(set.number()) + ": " + e, e);
     }
   }
 
@@ -151,7 +138,7 @@ final class SetDirectory {
     try {
       for (Matcher name : records()) {
         if (Long.parseLong(name.group(1)) < number) {
-          Files.deleteIfExists(root.resolve(name.group()));
+          root.delete(name.group());
         }
       }
     } catch (IOException e) {
@@ -165,21 +152,10 @@ final class SetDirectory {
   }
 
   private List<Matcher> records() {
-    try (Stream<Path> files = Files.list(root)) {
-      return files
-          .map(file -> RECORD.matcher(String.valueOf(file.getFileName())))
-          .filter(Matcher::matches)
-          .toList();
-    } catch (NoSuchFileException e) {
-      return List.of();
-    } catch (IOException | UncheckedIOException e) {
+    try {
+      return root.names().stream().map(RECORD::matcher).filter(Matcher::matches).toList();
+    } catch (IOException e) {
       throw failure("cannot list " + root + ": " + e, e);
-    }
-  }
-
-  private static void sync(Path path) throws IOException {
-    try (FileChannel channel = FileChannel.open(path)) {
-      channel.force(true);
     }
   }
 

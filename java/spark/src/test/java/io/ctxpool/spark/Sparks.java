@@ -9,6 +9,7 @@ import java.lang.management.ManagementFactory;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.nio.file.attribute.PosixFilePermissions;
+import java.util.Map;
 import java.util.stream.Stream;
 import org.apache.spark.SparkConf;
 import org.apache.spark.api.java.JavaSparkContext;
@@ -62,6 +63,15 @@ final class Sparks {
         "spark.executor.resource.gpu.amount=1",
         "spark.task.resource.gpu.amount=0.5",
         "spark.ctxpool.backend=" + System.getenv("CTXPOOL_BACKEND"));
+  }
+
+  /** A cluster of one executor with these environment variables, for the caller to close. */
+  static JavaSparkContext clusterWith(Map<String, String> variables) {
+    stopCluster();
+    Stream<String> settings = variables.entrySet().stream().map(it -> "spark.executorEnv." + it);
+    return startCluster(
+        "local-cluster[1,2,1024]",
+        Stream.concat(settings, Stream.of("spark.ctxpool.backend=host")).toArray(String[]::new));
   }
 
   /** A Spark of two threads in this JVM, for the caller to close. Settings are KEY=VALUE. */

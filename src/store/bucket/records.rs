@@ -1,0 +1,48 @@
+//! Small objects that are written once, for those who keep records of their own beside their checkpoints.
+
+use std::io::ErrorKind;
+
+use object_store::PutMode;
+
+use super::client::Client;
+use crate::error::{Result, err};
+use crate::store::fs::if_present;
+use crate::store::url::Url;
+
+const MAX_BYTES: u64 = 16 << 20;
+
+/// The objects directly under a URL.
+pub(crate) struct Records {
+    client: Client,
+    folder: Url,
+}
+
+impl Records {
+    pub fn at(folder: &str) -> Result<Records> {
+        let folder =
+            Url::parse(folder.as_ref())?.ok_or_else(|| err!(InvalidArgument, "{folder:?} is no URL"))?;
+        Ok(Records { client: Client::of(&folder)?, folder })
+    }
+
+    pub fn names(&self) -> Result<Vec<String>> {
+        Ok(self.client.list(&self.folder)?.files.into_keys().collect())
+    }
+
+    pub fn read(&self, name: &str) -> Result<Option<String>> {
+        let found = if_present(self.client.get(&self.folder.join(name), MAX_BYTES))?;
+        Ok(found.map(|(bytes, _)| String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    /// False if there is one already, which may be this one if a reply was lost.
+    pub fn create(&self, name: &str, text: String) -> Result<bool> {
+        match self.client.put_if(&self.folder.join(name), text.into_bytes(), PutMode::Create) {
+            Ok(_) => Ok(true),
+            Err(failure) if failure.kind() == ErrorKind::AlreadyExists => Ok(false),
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
+    pub fn delete(&self, name: &str) -> Result<()> {
+        Ok(self.client.delete(&[self.folder.join(name)])?)
+    }
+}
