@@ -162,3 +162,30 @@ impl Bucket {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_mangled_head_is_refused_or_is_one_that_a_writer_can_count_on() {
+        let sound = include_bytes!("../../../tests/fixtures/bucket/ctxpool-head.json");
+        let (mut random, mut taken) = (rand::rngs::SmallRng::seed_from_u64(14), 0);
+        for _ in 0..20_000 {
+            let (mut text, at) = (sound.to_vec(), random.random_range(0..sound.len()));
+            let words = ["", "0", "9", "-", "\"", "[", "null", "8589934592", "18446744073709551615"];
+            let end = sound.len().min(at + random.random_range(0..3));
+            text.splice(at..end, words[random.random_range(0..words.len())].bytes());
+            if let Ok(head) = Head::parse(&text) {
+                taken += 1;
+                let first_shard =
+                    (head.epoch as usize + 1).checked_mul(super::super::writer::SHARDS_IN_AN_EPOCH);
+                let numbers: Vec<u64> = head.generations.iter().map(|it| it.number).collect();
+                assert!(first_shard.is_some() && numbers.is_sorted_by(|a, b| a < b) && !numbers.contains(&0));
+            }
+        }
+        assert!((1..10_000).contains(&taken), "{taken}");
+    }
+}

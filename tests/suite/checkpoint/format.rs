@@ -13,6 +13,7 @@ macro_rules! fixture {
         [$(($name, &include_bytes!(concat!("../../fixtures/", $folder, "/", $name))[..])),+]
     };
 }
+pub(super) use fixture;
 
 /// These files must never be written again: they stand for every checkpoint that users already have.
 fn a_format_1_checkpoint_still_opens(backend: Backend) {

@@ -7,6 +7,7 @@ mod server;
 use ctxpool::checkpoint::{RestoreOptions, keep, verify};
 use server::{Fate, Server};
 
+use super::format::fixture;
 use super::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -228,4 +229,74 @@ fn the_command_reads_a_bucket_and_has_a_process_save_there() {
     says(&["export", &url, file.to_str().unwrap(), "--generation", "1"], "1 buffer");
     rig.load(&file, 0).unwrap();
     rig.expect("w", &[1]);
+
+    let kinds = [
+        ("odd", DType::U8, 3),
+        ("wide", DType::I64, 5),
+        ("split", DType::F32, 17 << 20),
+        ("none", DType::F16, 0),
+    ];
+    let content = |dtype: DType, count: u64| noise(count, (count * dtype.size()) as usize);
+    for (name, dtype, count) in kinds {
+        let buffer = rig.allocate(name, 0, dtype, &[count]).unwrap();
+        rig.lease(0).upload(&buffer, &content(dtype, count)).unwrap();
+    }
+    rig.checkpoint(folder.path().join("local")).unwrap();
+    let (other, object) = (Rig::on(Backend::Host), format!("{}/model.safetensors", server.url));
+    says(&["export", folder.path().join("local").to_str().unwrap(), &object], "5 buffers");
+    other.load(&object, 0).unwrap();
+    kinds.iter().for_each(|&(name, dtype, count)| other.expect(name, &content(dtype, count)));
+}
+
+/// The manual's recipe for Kubernetes, with this test for the kubelet.
+#[test]
+fn a_pod_that_loses_its_node_carries_on_from_the_bucket() {
+    if let Some(job) = crate::alone::child_part() {
+        let rig = Rig::on(Backend::Host);
+        if rig.restore_if_present(&job).unwrap().is_none() {
+            save(&rig, &job, 0).unwrap();
+        }
+        let step = rig.read(&rig.buffer("step").unwrap())[0] + 1;
+        rig.put("w", &noise(step.into(), 1000));
+        rig.put("step", &[step]);
+        std::fs::write("stepped", "").unwrap();
+        return std::thread::sleep(LONG);
+    }
+    let Some(server) = Server::start() else { return };
+    let job = format!("{}/job-1", server.url);
+    // The second is lost with no warning, so the third repeats its step.
+    for (is_warned, saved) in [(true, 1), (false, 1), (true, 2)] {
+        let disk = in_memory();
+        let socket = format!("unix:{}/control.sock", disk.path().display());
+        let variables = [("CTXPOOL_CONTROL_ADDRESS", &*socket), ("CTXPOOL_CONTROL_ROOT", &server.url)];
+        let mut pod = crate::alone::child(std::thread::current().name().unwrap(), &job);
+        let mut pod = pod.envs(server.variables()).envs(variables).current_dir(&disk).spawn().unwrap();
+        let exec =
+            |line: &[&str]| crate::control::ctxpool(line).envs(variables).output().unwrap().status.success();
+        eventually(|| disk.path().join("stepped").exists());
+        let went_well = exec(&["status"])
+            && (!is_warned || exec(&["checkpoint", "job-1", "--continuing", "--timeout", "100s"]));
+        pod.kill().and_then(|()| pod.wait()).unwrap();
+        assert_eq!((went_well, newest(&job)), (true, saved));
+    }
+}
+
+/// These files must never be written again: they stand for the buckets that users already have.
+#[test]
+fn a_released_bucket_still_opens_and_takes_the_next_generation() {
+    let Some(server) = Server::start() else { return };
+    let head = fixture!("bucket": "ctxpool-head.json");
+    let objects = fixture!("bucket/ctxpool-objects":
+        "manifest-00000001-1.json", "shard-00000001-1000000000.safetensors",
+        "manifest-00000002-2.json", "shard-00000002-2000000000.compressed", "shard-00000002-2000000001.compressed");
+    head.iter().for_each(|(name, bytes)| server.put(&format!("run/{name}"), bytes));
+    objects.iter().for_each(|(name, bytes)| server.put(&format!("run/ctxpool-objects/{name}"), bytes));
+    let rig = Rig::on(Backend::Host);
+    for generation in [1, 2] {
+        rig.restore_with(&server.url, &RestoreOptions::new().generation(generation)).unwrap();
+        rig.expect("step", &[generation as u8]);
+        rig.expect("frozen", &[9; 5]);
+    }
+    rig.checkpoint_with(&server.url, &CheckpointOptions::new().retain(1)).unwrap();
+    assert_eq!(numbers(&server.url), [1, 3]);
 }
