@@ -11,6 +11,9 @@ const MAX_THREADS: usize = 16;
 /// A disk needs several requests in flight, however few the cores.
 const MIN_THREADS: usize = 4;
 
+/// A network needs more, since each request waits for its first byte, and one connection is slow.
+const REMOTE_THREADS: usize = 32;
+
 pub(crate) fn cores() -> usize {
     static CORES: LazyLock<usize> =
         LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
@@ -23,7 +26,12 @@ pub(crate) fn map<J: Sync, S: Default, T: Send + Sync>(
     jobs: &[J],
     work: impl Fn(&mut S, &J) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    map_on(cores(), jobs, work)
+    map_on(readers(false), jobs, work)
+}
+
+/// How many to read with.
+pub(crate) fn readers(is_remote: bool) -> usize {
+    if is_remote { REMOTE_THREADS } else { cores().clamp(MIN_THREADS, MAX_THREADS) }
 }
 
 /// [`map`] that leaves a core to the application's threads and to health checks, where one can be spared.
@@ -31,11 +39,11 @@ pub(crate) fn map_in_background<J: Sync, S: Default, T: Send + Sync>(
     jobs: &[J],
     work: impl Fn(&mut S, &J) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    map_on(cores() - 1, jobs, work)
+    map_on((cores() - 1).clamp(MIN_THREADS, MAX_THREADS), jobs, work)
 }
 
-fn map_on<J: Sync, S: Default, T: Send + Sync>(
-    cores: usize,
+pub(crate) fn map_on<J: Sync, S: Default, T: Send + Sync>(
+    threads: usize,
     jobs: &[J],
     work: impl Fn(&mut S, &J) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
@@ -56,7 +64,7 @@ fn map_on<J: Sync, S: Default, T: Send + Sync>(
         }
     };
     std::thread::scope(|scope| {
-        for _ in 1..cores.clamp(MIN_THREADS, MAX_THREADS).min(jobs.len()) {
+        for _ in 1..threads.min(jobs.len()) {
             // A thread that cannot start only costs speed: the others take its share.
             let _ = std::thread::Builder::new().name("ctxpool-io".into()).spawn_scoped(scope, run);
         }

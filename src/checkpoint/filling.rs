@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::engine::{Engine, ScopeState};
-use super::loader::{Loader, Made, ReadJob, Requirements, Wanted, make_missing};
+use super::loader::{Loader, Made, ReadJob, Requirements, Wanted, are_remote, make_missing};
 use super::options::Control;
 use super::quiesce::{Intent, Quiesced};
 use super::results::ProgressTracker;
@@ -57,7 +57,8 @@ impl<'e> Filling<'_, 'e> {
             }
             make_missing(engine, scope, wanted).inspect_err(|_| *lock = None)
         })?;
-        let (loader, began) = (Loader::prepare(engine, scope, wanted, &made)?, Instant::now());
+        let (loader, began) =
+            (Loader::prepare(engine, scope, wanted, &made, are_remote(jobs))?, Instant::now());
         let verified = loader.read(jobs, self.staging_limit, control).map_err(self.in_the_files)?;
         (self.check_read)()?;
         if self.by == Overwriter::Load && !loader.overwrites() {
@@ -100,7 +101,7 @@ impl<'e> Filling<'_, 'e> {
         let buffers = match verified.filter(|_| loader.is_current()) {
             Some(verified) => verified.apply(Some(self.by)).map(|()| loader.buffers.clone())?,
             None => {
-                let loader = Loader::prepare(engine, scope, wanted, &made)?;
+                let loader = Loader::prepare(engine, scope, wanted, &made, are_remote(jobs))?;
                 loader
                     .read(jobs, self.staging_limit, control)
                     .map_err(self.in_the_files)?
@@ -152,8 +153,10 @@ impl<'e> Filling<'_, 'e> {
         let total: u64 = jobs.iter().map(ReadJob::bytes).sum();
         let (tracker, copier) =
             (ProgressTracker::new(control, engine.gate(), &scope.prefix, total), Copier::new(&engine.memory));
-        parallel::map(jobs, |scratch, job| job.run(&copier, None, scratch, &tracker))
-            .map_err(self.in_the_files)?;
+        parallel::map_on(parallel::readers(are_remote(jobs)), jobs, |scratch, job| {
+            job.run(&copier, None, scratch, &tracker)
+        })
+        .map_err(self.in_the_files)?;
         (self.check_read)()?;
         self.under_the_cut(began)
     }
@@ -187,7 +190,7 @@ impl<'e> Filling<'_, 'e> {
             let made = self.retrying(|| make_missing(engine, scope, &own))?;
             drop(callback);
             quiesced.freeze();
-            let loader = Loader::prepare(engine, scope, &own, &made)?;
+            let loader = Loader::prepare(engine, scope, &own, &made, are_remote(&jobs))?;
             loader.trusting(&jobs).apply(Some(self.by))?;
             quiesced.thaw();
             buffers.extend(indices.iter().zip(loader.buffers));

@@ -67,6 +67,14 @@ pub(super) enum JobInput<'a> {
 /// Fills the front of a slice and says how far. 0 is the end.
 type Reader<'a, T = usize> = Box<dyn FnMut(&mut [u8]) -> Result<T> + 'a>;
 
+/// Whether these jobs, which are all of one checkpoint or model, read from a network.
+pub(super) fn are_remote(jobs: &[ReadJob<'_>]) -> bool {
+    jobs.first().is_some_and(|job| match job.input {
+        JobInput::Shard { generation, .. } => generation.is_remote(),
+        JobInput::Plain { file, .. } => file.is_remote(),
+    })
+}
+
 impl ReadJob<'_> {
     pub fn bytes(&self) -> u64 {
         self.parts.iter().map(|part| part.2).sum()
@@ -122,6 +130,7 @@ pub(super) struct Loader<'a> {
     pub buffers: Vec<Buffer>,
     is_live: Vec<bool>,
     copier: Copier,
+    threads: usize,
 }
 
 /// A wanted buffer's full name, and the buffer of that name if there is one.
@@ -261,6 +270,7 @@ impl<'a> Loader<'a> {
         scope: &'a ScopeState,
         wanted: &[Wanted<'_>],
         made: &'a Made,
+        is_remote: bool,
     ) -> Result<Loader<'a>> {
         let mut found = find(engine, scope, wanted)?;
         for region in found.iter().filter_map(|(_, existing)| existing.as_ref()?.region()) {
@@ -280,7 +290,9 @@ impl<'a> Loader<'a> {
         // Those that were closed meanwhile. It is too late to ask the application for room.
         make(engine, &mut found, wanted, &made.pins)?;
         let buffers = found.into_iter().filter_map(|(_, it)| it).collect();
-        Ok(Loader { engine, scope, buffers, is_live, copier: Copier::new(&engine.memory) })
+        let copier = Copier::new(&engine.memory);
+        let copier = if is_remote { copier.one_chunk_each() } else { copier };
+        Ok(Loader { engine, scope, buffers, is_live, copier, threads: parallel::readers(is_remote) })
     }
 
     pub fn overwrites(&self) -> bool {
@@ -311,7 +323,7 @@ impl<'a> Loader<'a> {
         let tracker = ProgressTracker::new(control, self.engine.gate(), &self.scope.prefix, total);
         let first: Vec<_> = jobs.iter().zip(std::mem::take(&mut staging.targets)).collect();
         self.copier.finishing(|| {
-            parallel::map(&first, |scratch, (job, to)| {
+            parallel::map_on(self.threads, &first, |scratch, (job, to)| {
                 job.run(&self.copier, to.as_deref(), scratch, &tracker)
             })
         })?;
@@ -415,7 +427,7 @@ impl Verified<'_> {
     /// Overwrites the live buffers and names the new ones. Under the cut, which is `by` a load or a restore, the scope
     /// counts as torn until the caller says otherwise. Without it, there are no live buffers.
     pub fn apply(self, by: Option<Overwriter>) -> Result<()> {
-        let Loader { engine, scope, buffers, is_live, copier } = self.loader;
+        let Loader { engine, scope, buffers, is_live, copier, threads } = self.loader;
         scope.check_open()?;
         buffers.iter().try_for_each(Buffer::check_open)?;
         by.into_iter().for_each(|by| engine.torn().mark(&scope.prefix, by));
@@ -423,7 +435,7 @@ impl Verified<'_> {
             for (device, copies) in self.staging.copies.iter().enumerate().filter(|it| !it.1.is_empty()) {
                 enqueue(&*copier.stream(device)?, copies.iter().copied(), Route::WithinDevice)?;
             }
-            parallel::map(&self.twice, |scratch, job| {
+            parallel::map_on(*threads, &self.twice, |scratch, job| {
                 let targets: Vec<Target> = job.parts.iter().map(|part| self.loader.target(part)).collect();
                 job.run(copier, Some(&targets), scratch, &self.tracker)
             })

@@ -19,6 +19,9 @@ use crate::memory::{Buffer, ENGINE_BYTES, Exposure, Route, enqueue};
 /// The long copies across the bus end at about this many points, each of which lets its writers go on.
 const STAGES: u64 = 8;
 
+/// A copy within the device that is this long is a launch of its own. One launch for all would hold the whole card.
+const ALONE: u64 = 16 << 20;
+
 struct Copy<'a> {
     transfer: Transfer,
     buffer: &'a Buffer,
@@ -46,7 +49,11 @@ pub(super) fn start(snapshot: &Snapshot, shards: &[&Shard], buffers: &[Buffer]) 
     for stage in in_stages(copies).chunk_by(|a, b| a.0 == b.0) {
         let first = &stage[0].1;
         let stream = snapshot.stream(first.buffer.device())?;
-        enqueue(&stream, stage.iter().map(|(_, copy)| copy.transfer), first.route)?;
+        let mut transfers: Vec<Transfer> = stage.iter().map(|(_, copy)| copy.transfer).collect();
+        transfers
+            .extract_if(.., |it| first.route == Route::WithinDevice && it.bytes >= ALONE)
+            .try_for_each(|transfer| stream.driver().copy(stream.raw(), transfer))?;
+        enqueue(&stream, transfers.into_iter(), first.route)?;
         let end = stream.mark();
         stream.separate()?;
         for (_, Copy { buffer, .. }) in stage {

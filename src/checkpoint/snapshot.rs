@@ -46,6 +46,7 @@ pub(super) struct Snapshot {
     pinned: Option<CachedPinned>,
     has_images: bool,
     copier: Copier,
+    beside_work: Copier,
 }
 
 /// Copies a small scope to the host if another's work has the device. Kernels, and copies within the device, would
@@ -159,6 +160,7 @@ impl Snapshot {
             temps: Vec::new(),
             pinned: None,
             copier: Copier::new(&engine.memory),
+            beside_work: Copier::new(&engine.memory).beside_work(),
         };
         if !quiesced.is_parked() {
             snapshot.place_on_devices(engine, gathers, temps, options.device_limit)?;
@@ -259,12 +261,12 @@ impl Snapshot {
     }
 
     pub fn stream(&self, device: usize) -> Result<Arc<Stream>> {
-        self.copier.stream(device)
+        self.beside_work.stream(device)
     }
 
     /// Waits for those copies.
     pub fn settle(&mut self) -> Result<()> {
-        self.freeze.take().map_or(Ok(()), |_freeze| self.copier.finish())
+        self.freeze.take().map_or(Ok(()), |_freeze| self.beside_work.finish())
     }
 
     /// Whether this gather can be read only while the cut is held.

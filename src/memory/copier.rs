@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::{Chunk, Memory, PIECE};
-use crate::backend::{Span, Transfer};
+use crate::backend::{Span, StreamPriority, Transfer};
 use crate::error::Result;
 use crate::stream::Stream;
 
@@ -51,12 +51,33 @@ pub(crate) struct Copier {
     memory: Arc<Memory>,
     streams: Vec<Mutex<Vec<Arc<Stream>>>>,
     next: AtomicUsize,
+    priority: StreamPriority,
+    /// How many chunks a thread has in hand.
+    depth: u64,
 }
 
 impl Copier {
     pub fn new(memory: &Arc<Memory>) -> Copier {
         let streams = memory.devices.iter().map(|_| Mutex::default()).collect();
-        Copier { memory: memory.clone(), streams, next: AtomicUsize::new(0) }
+        Copier {
+            memory: memory.clone(),
+            streams,
+            next: AtomicUsize::new(0),
+            priority: StreamPriority::High,
+            depth: 2,
+        }
+    }
+
+    /// For copies that nobody is waiting for yet. They take the multiprocessors that others' kernels leave.
+    pub fn beside_work(mut self) -> Copier {
+        self.priority = StreamPriority::Normal;
+        self
+    }
+
+    /// For [filling](Self::fill) from a network, which is so much slower than the bus that a second chunk gains nothing.
+    pub fn one_chunk_each(mut self) -> Copier {
+        self.depth = 1;
+        self
     }
 
     pub fn stream(&self, device: usize) -> Result<Arc<Stream>> {
@@ -66,7 +87,7 @@ impl Copier {
     fn numbered_stream(&self, device: usize, number: usize) -> Result<Arc<Stream>> {
         let mut streams = self.streams[device].lock();
         while streams.len() <= number {
-            streams.push(self.memory.devices[device].heap().streams.borrow()?);
+            streams.push(self.memory.devices[device].heap().streams.borrow(self.priority)?);
         }
         Ok(streams[number].clone())
     }
@@ -153,14 +174,19 @@ impl Copier {
     }
 
     fn chunks(&self, device: usize, bytes: u64) -> Result<Vec<Chunk<'_>>> {
-        (0..bytes.div_ceil(PIECE).min(2)).map(|_| self.memory.shared.staging.take(device, bytes)).collect()
+        (0..bytes.div_ceil(PIECE).min(self.depth))
+            .map(|_| self.memory.shared.staging.take(device, bytes))
+            .collect()
     }
 }
 
 impl Drop for Copier {
     fn drop(&mut self) {
         for (device, streams) in self.memory.devices.iter().zip(&mut self.streams) {
-            streams.get_mut().drain(..).for_each(|stream| device.heap().streams.give_back(stream));
+            streams
+                .get_mut()
+                .drain(..)
+                .for_each(|stream| device.heap().streams.give_back(self.priority, stream));
         }
     }
 }

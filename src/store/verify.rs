@@ -92,21 +92,25 @@ pub fn verify_with(directory: impl AsRef<Path>, options: &VerifyOptions) -> Resu
     };
     let bytes = shards.iter().map(ShardRecord::data_bytes).sum();
     let done = Mutex::new(0);
-    let outcomes = parallel::map(&shards, |scratch: &mut Aligned, shard| {
-        let reader = ShardReader::open(&*held.files, shard, scratch);
-        let outcome = reader.and_then(|mut reader| reader.drain(scratch, |_| Ok(())));
-        if let Some(listener) = &options.progress {
-            let mut done = done.lock();
-            *done += shard.data_bytes();
-            Progress { done_bytes: *done, total_bytes: bytes }.tell(&**listener);
-        }
-        match outcome {
-            Err(error) if error.detail() == Detail::Unserved => Err(error),
-            _ => {
-                Ok(outcome.err().map(|error| Damage { file: shard.file.clone(), problem: error.to_string() }))
+    let outcomes = parallel::map_on(
+        parallel::readers(held.files.is_remote()),
+        &shards,
+        |scratch: &mut Aligned, shard| {
+            let reader = ShardReader::open(&*held.files, shard, scratch);
+            let outcome = reader.and_then(|mut reader| reader.drain(scratch, |_| Ok(())));
+            if let Some(listener) = &options.progress {
+                let mut done = done.lock();
+                *done += shard.data_bytes();
+                Progress { done_bytes: *done, total_bytes: bytes }.tell(&**listener);
             }
-        }
-    })?;
+            match outcome {
+                Err(error) if error.detail() == Detail::Unserved => Err(error),
+                _ => Ok(outcome
+                    .err()
+                    .map(|error| Damage { file: shard.file.clone(), problem: error.to_string() })),
+            }
+        },
+    )?;
     damage.extend(outcomes.into_iter().flatten());
     Ok(Verification {
         generation: held.number,

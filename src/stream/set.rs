@@ -23,7 +23,7 @@ struct State {
     /// By lane.
     service: HashMap<usize, Arc<Stream>>,
     /// Copy streams that no operation has borrowed.
-    idle: Vec<Arc<Stream>>,
+    idle: Vec<(StreamPriority, Arc<Stream>)>,
     live: Vec<Arc<Stream>>,
     /// Given up, and waiting for their work to finish.
     retired: Vec<(Arc<Stream>, Marks)>,
@@ -56,15 +56,15 @@ impl Streams {
     }
 
     /// A stream for one operation's copies, until [`Streams::give_back`].
-    pub fn borrow(&self) -> Result<Arc<Stream>> {
-        let idle = self.state.lock().idle.pop();
-        idle.map_or_else(|| self.create(StreamPriority::High), Ok)
+    pub fn borrow(&self, priority: StreamPriority) -> Result<Arc<Stream>> {
+        let idle = self.state.lock().idle.extract_if(.., |(its, _)| *its == priority).next();
+        idle.map_or_else(|| self.create(priority), |(_, stream)| Ok(stream))
     }
 
-    pub fn give_back(&self, stream: Arc<Stream>) {
+    pub fn give_back(&self, priority: StreamPriority, stream: Arc<Stream>) {
         let mut state = self.state.lock();
         if state.idle.len() < MOST_IDLE {
-            return state.idle.push(stream);
+            return state.idle.push((priority, stream));
         }
         drop(state);
         self.retire(stream);

@@ -90,6 +90,10 @@ impl ModelFile {
         Ok(ModelFile { tensors, metadata, path, version })
     }
 
+    pub fn is_remote(&self) -> bool {
+        matches!(Url::parse(&self.path), Ok(Some(_)))
+    }
+
     /// Starts to read a range that is not empty.
     pub fn reader(&self, range: Range<u64>) -> Result<RangeReader<'_>> {
         let input = self.version.input(range.clone()).map_err(|failure| self.explain(failure))?;
