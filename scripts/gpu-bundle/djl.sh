@@ -42,4 +42,5 @@ fi
 run_all() {
   run_junit
   run_java io.ctxpool.djl.bench.TrainingBenchmark
+  run_java io.ctxpool.djl.bench.OverlapBenchmark
 }

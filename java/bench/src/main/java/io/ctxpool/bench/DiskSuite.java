@@ -2,7 +2,11 @@ package io.ctxpool.bench;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import io.ctxpool.CheckpointOptions;
+import io.ctxpool.CheckpointResult;
+import io.ctxpool.DType;
 import io.ctxpool.GpuRuntime;
+import io.ctxpool.LoadOptions;
 import io.ctxpool.SnapshotTier;
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
@@ -40,7 +44,10 @@ final class DiskSuite {
     List<Peer> restorers = new ArrayList<>();
     try (Peer disk = Peer.cpp(bench, "disk.cpp");
         GpuRuntime gpu = GpuRuntime.open()) {
-      shapes.forEach(shape -> restorers.add(Peer.java(bench, Restorer.class)));
+      String weights = bench.options.text("weights", "");
+      while (restorers.size() < shapes.size() + (weights.isEmpty() ? 0 : 1)) {
+        restorers.add(Peer.java(bench, Restorer.class));
+      }
       var unused = gpu.device(0).freeBytes(); // Opens the device while they start.
       disk.awaitStart();
       for (Peer restorer : restorers) {
@@ -52,6 +59,9 @@ final class DiskSuite {
         try (Peer restorer = restorers.get(i)) {
           bench.attempt("disk " + shape, () -> suite.measure(gpu, shape, restorer));
         }
+      }
+      if (!weights.isEmpty()) {
+        suite.compressed(gpu, Path.of(weights), restorers.get(shapes.size()));
       }
     } finally {
       restorers.forEach(Peer::close);
@@ -87,6 +97,35 @@ final class DiskSuite {
     HostMemory.row("disk restore " + shape + ", extra host memory", restore.get(1)).print();
   }
 
+  /** The weights over and over. Each frame is compressed alone, so the repeats do not help. */
+  private void compressed(GpuRuntime gpu, Path weights, Peer restorer) throws Exception {
+    LoadOptions asBf16 = LoadOptions.builder().floatsAs(DType.BF16).build();
+    for (int copy = 0; gpu.sizeBytes() < bytes; copy++) {
+      gpu.scope("copy " + copy).load(weights, 0, asBf16);
+    }
+    Path directory = folder.resolve("compressed");
+    long start = System.nanoTime();
+    CheckpointResult saved =
+        gpu.checkpoint(directory, CheckpointOptions.builder().compress(true).build());
+    double save = Timing.since(start);
+    double cached = disk.ask("evict", directory).get(0);
+    Peer.Reply restore = restorer.ask(directory);
+    Folders.delete(directory);
+    Row.of("compressed size", (double) saved.bytesWritten() / saved.bytes(), "of the bytes")
+        .atMost(0.72)
+        .print();
+    Row.of("compressed save", saved.bytes() / 1e9 / save, "GB/s")
+        .beside("O_DIRECT write", raw().get(0) / 1e9)
+        .atLeast(1.25)
+        .print();
+    Row.of("compressed restore", saved.bytes() / 1e9 / restore.get(0), "GB/s")
+        .note("new process, " + Row.figure(100 * cached) + "% cached")
+        .beside("O_DIRECT read", raw().get(1) / 1e9)
+        .atLeast(1.25)
+        .print();
+    HostMemory.row("compressed restore, extra host memory", restore.get(1)).print();
+  }
+
   /** Measured after our first save, since a virtual disk's first writes can be its slowest. */
   private Peer.Reply raw() throws Exception {
     if (raw == null) {
@@ -97,7 +136,7 @@ final class DiskSuite {
     return raw;
   }
 
-  /** A process that has only opened the device. It restores once, and checks every word. */
+  /** A process that has only opened the device. It restores once, and checks what it can. */
   static final class Restorer {
     private Restorer() {}
 
@@ -113,7 +152,9 @@ final class DiskSuite {
           seconds = Timing.seconds(() -> gpu.restore(Path.of(request[0])));
           extra = memory.peakExtraMib();
         }
-        new Tensors(gpu, Shape.named(request[1]), Long.parseLong(request[2])).verify();
+        if (request.length > 1) {
+          new Tensors(gpu, Shape.named(request[1]), Long.parseLong(request[2])).verify();
+        }
         System.out.println("ok " + seconds + " " + extra);
       } catch (RuntimeException e) {
         System.out.println("error " + e);

@@ -63,10 +63,14 @@ final class Machine {
 
   /** Runs a command to its end and gives its output. */
   static String output(List<String> command) throws IOException, InterruptedException {
-    Process process = new ProcessBuilder(command).redirectErrorStream(true).start();
+    return output(new ProcessBuilder(command));
+  }
+
+  static String output(ProcessBuilder command) throws IOException, InterruptedException {
+    Process process = command.redirectErrorStream(true).start();
     String output = new String(process.getInputStream().readAllBytes(), UTF_8).strip();
     if (process.waitFor() != 0) {
-      throw new IllegalStateException(command.get(0) + " failed: " + output);
+      throw new IllegalStateException(command.command().get(0) + " failed: " + output);
     }
     return output;
   }

@@ -22,7 +22,10 @@ public final class Main {
           // Unlike G1, this collector has to wait for native code that holds on to an array.
           new Suite("copy", CopySuite::run, "-Xms4g", "-XX:+UseParallelGC"),
           new Suite("save", SaveSuite::run),
+          new Suite("overlap", OverlapSuite::run),
+          new Suite("load", LoadSuite::run),
           new Suite("disk", DiskSuite::run),
+          new Suite("bucket", BucketSuite::run),
           new Suite("suspend", SuspendSuite::run),
           new Suite("serve/wake", WakeSuite::run),
           new Suite("serve/traffic", TrafficSuite::run, "-Xms2g"),

@@ -25,6 +25,7 @@ final class Options {
           new Known("seconds", NUMBER, "how long traffic is served for (60 on a GPU)"),
           new Known("tmpfs", ".+", "a folder in memory (/dev/shm)"),
           new Known("disk", ".+", "a folder on a disk (/var/tmp)"),
+          new Known("weights", ".+", "a safetensors file of trained weights, to compress"),
           new Known("limit", NUMBER, "the seconds after which a suite is stopped (180)"));
 
   private final List<String> typed;

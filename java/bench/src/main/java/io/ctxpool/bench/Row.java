@@ -51,6 +51,14 @@ final class Row {
     return target("<=", target, judged <= target);
   }
 
+  /** Notes the least and the most of the samples, which {@code scale} puts in the row's unit. */
+  Row spread(double scale, double... samples) {
+    return note(
+        figure(scale * Timing.percentile(0, samples))
+            + " to "
+            + figure(scale * Timing.percentile(1, samples)));
+  }
+
   Row note(String note) {
     line.append(" (").append(note).append(')');
     return this;

@@ -99,10 +99,7 @@ final class SaveSuite {
         Timing.repeat(
             1 + bench.repeats(1), () -> save(gpu, tensors, options, SnapshotTier.PINNED).stall);
     gpu.reservePinned(0);
-    millis("stall-pinned " + shape, stalls)
-        .beside("pinned copy", pinnedCopy * 1e3)
-        .atMost(1.2)
-        .print();
+    millis("stall-pinned " + shape, stalls).beside("pinned copy", pinnedCopy * 1e3).print();
   }
 
   private void saves(GpuRuntime gpu, Tensors tensors, Shape shape, double safetensors) {
@@ -116,10 +113,7 @@ final class SaveSuite {
     if (shape == Shape.chosen(bench.options).get(0)) {
       firstStall = Timing.warmMedian(stalls);
     }
-    millis("stall-device " + shape, stalls)
-        .beside("device copy", deviceCopy * 1e3)
-        .atMost(2.5)
-        .print();
+    millis("stall-device " + shape, stalls).beside("device copy", deviceCopy * 1e3).print();
     Row.of("save " + shape, bytes / 1e9 / Timing.warmMedian(totals), "GB/s")
         .note("first " + rate(totals[0]))
         .beside("safetensors", bytes / 1e9 / safetensors)

@@ -37,8 +37,8 @@ final class Tensors implements AutoCloseable {
 
   final long bytes;
   final long[] sizes;
+  final ContextPool pool;
   private final GpuRuntime gpu;
-  private final ContextPool pool;
 
   /** The words that {@link #changePart} changes: a 128th of them, lined up with nothing. */
   private final long from;

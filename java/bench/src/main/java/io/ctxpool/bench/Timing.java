@@ -48,6 +48,10 @@ final class Timing {
 
   /** The median of all but the first, which pays for whatever is set up on first use. */
   static double warmMedian(double... values) {
-    return median(Arrays.copyOfRange(values, 1, values.length));
+    return median(warm(values));
+  }
+
+  static double[] warm(double... values) {
+    return Arrays.copyOfRange(values, 1, values.length);
   }
 }

@@ -41,7 +41,7 @@ public final class TrainingBenchmark {
   private static final int ROUNDS = 15;
   private static final int SAVES = 3;
 
-  private interface Timed {
+  interface Timed {
     void run() throws Exception;
   }
 
@@ -64,8 +64,7 @@ public final class TrainingBenchmark {
       throw new IllegalArgumentException("the MiB and the batch size must be at least 1");
     }
     Path parent = Path.of(args.length > 2 ? args[2] : System.getProperty("java.io.tmpdir"));
-    // A weight and its two moments take 12 bytes.
-    int width = (int) Math.ceil(Math.sqrt((mebibytes << 20) / (12.0 * LAYERS)) / 64) * 64;
+    int width = width(mebibytes);
 
     Path folder = Files.createTempDirectory(parent, "djl-benchmark");
     try (GpuRuntime gpu = GpuRuntime.builder().devices(0).open();
@@ -82,7 +81,8 @@ public final class TrainingBenchmark {
             "%s: %d layers of %d, batches of %d, %d MiB of state%n",
             gpu.device(0).name(), LAYERS, width, batch, scope.sizeBytes() >> 20);
         TrainingBenchmark benchmark =
-            new TrainingBenchmark(plain, scoped, scope, data(plain.getManager(), width, batch));
+            new TrainingBenchmark(
+                plain, scoped, scope, data(plain.getManager(), width, batch, STEPS));
         benchmark.compareSteps();
         benchmark.compareSaves(folder);
       }
@@ -151,7 +151,7 @@ public final class TrainingBenchmark {
   }
 
   /** Reading a weight back waits for the steps, and shows that they have not diverged. */
-  private static void await(Trainer trainer) {
+  static void await(Trainer trainer) {
     NDArray weight = trainer.getModel().getBlock().getParameters().valueAt(0).getArray();
     try (NDManager scratch = trainer.getManager().newSubManager()) {
       if (!Float.isFinite(weight.get(scratch, 0, 0).getFloat())) {
@@ -160,7 +160,12 @@ public final class TrainingBenchmark {
     }
   }
 
-  private static Model model(Device device, int width) {
+  /** A weight and its two moments take 12 bytes. */
+  static int width(long mebibytes) {
+    return (int) Math.ceil(Math.sqrt((mebibytes << 20) / (12.0 * LAYERS)) / 64) * 64;
+  }
+
+  static Model model(Device device, int width) {
     SequentialBlock layers = new SequentialBlock();
     for (int layer = 0; layer < LAYERS; layer++) {
       layers.add(Linear.builder().setUnits(width).build()).add(Activation::tanh);
@@ -170,14 +175,14 @@ public final class TrainingBenchmark {
     return model;
   }
 
-  private static DefaultTrainingConfig config(Device device) {
+  static DefaultTrainingConfig config(Device device) {
     return new DefaultTrainingConfig(Loss.l2Loss())
         .optOptimizer(Optimizer.adam().optLearningRateTracker(Tracker.fixed(1e-5f)).build())
         .optDevices(new Device[] {device});
   }
 
-  private static Dataset data(NDManager manager, int width, int batch) {
-    NDArray x = manager.randomNormal(new Shape((long) STEPS * batch, width));
+  static Dataset data(NDManager manager, int width, int batch, int steps) {
+    NDArray x = manager.randomNormal(new Shape((long) steps * batch, width));
     return new ArrayDataset.Builder()
         .setData(x)
         .optLabels(x.tanh())
@@ -185,7 +190,7 @@ public final class TrainingBenchmark {
         .build();
   }
 
-  private static double millis(Timed work) throws Exception {
+  static double millis(Timed work) throws Exception {
     long start = System.nanoTime();
     work.run();
     return (System.nanoTime() - start) / 1e6;
@@ -195,7 +200,7 @@ public final class TrainingBenchmark {
     return Arrays.stream(values).sorted().toArray()[values.length / 2];
   }
 
-  private static void report(String what, double[] times) {
+  static void report(String what, double[] times) {
     System.out.printf(
         "%-36s %9.2f ms (%.2f to %.2f)%n",
         what,
