@@ -76,6 +76,9 @@ tasks.withType<Test>().configureEach {
 
     maxHeapSize = "3g"
     environment("CTXPOOL_BACKEND", providers.environmentVariable("CTXPOOL_BACKEND").getOrElse("host"))
+    // Without keys and an endpoint, a URL would send a test to a cloud's metadata service.
+    environment("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    listOf("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY").forEach { environment(it, "none") }
     systemProperty("java.library.path", rootDir.resolve("build/native/development"))
     jvmArgs("-Xcheck:jni", "--enable-native-access=ALL-UNNAMED")
 

@@ -130,7 +130,7 @@ fn an_export_that_fails_says_why_and_replaces_nothing() {
     let shard = generation.join("shard-00000001-00000.safetensors");
     run(&["export", &path, shard.to_str().unwrap()]).expect(1, &["part of a checkpoint"]);
     run(&["export", &path, &path]).expect(1, &["is a directory"]);
-    run(&["export", &path, "s3://bucket/model.safetensors"]).expect(1, &["not a URL"]);
+    run(&["export", &path, "hdfs://name/model.safetensors"]).expect(1, &["not a URL"]);
     run(&["export", &path, &file, "--generation", "9"]).expect(4, &["no generation 9"]);
 
     let mut bytes = std::fs::read(&shard).unwrap();

@@ -14,11 +14,14 @@ use ctxpool::{Backend, ControlServer, Runtime};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// The command that Cargo built beside this test, or else the one on the PATH. It inherits no address.
+/// The command that Cargo built beside this test, or else the one on the PATH. It inherits no address. It has keys
+/// and an endpoint on loopback, since without them a URL would send it to a cloud's metadata service.
 pub fn ctxpool(arguments: &[&str]) -> Command {
     let built = std::env::current_exe().unwrap().parent().unwrap().with_file_name("ctxpool");
     let mut command = Command::new(if built.is_file() { built } else { "ctxpool".into() });
     command.args(arguments).env_remove("CTXPOOL_CONTROL_ADDRESS");
+    command.env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
+    command.envs([("AWS_ACCESS_KEY_ID", "none"), ("AWS_SECRET_ACCESS_KEY", "none")]);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
