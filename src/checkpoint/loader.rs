@@ -291,7 +291,7 @@ impl<'a> Loader<'a> {
         make(engine, &mut found, wanted, &made.pins)?;
         let buffers = found.into_iter().filter_map(|(_, it)| it).collect();
         let copier = Copier::new(&engine.memory);
-        let copier = if is_remote { copier.one_chunk_each() } else { copier };
+        let copier = if is_remote { copier.for_a_network() } else { copier };
         Ok(Loader { engine, scope, buffers, is_live, copier, threads: parallel::readers(is_remote) })
     }
 

@@ -1,20 +1,23 @@
 //! # Note: overlap
 //!
-//! Under the cut a snapshot's copies are only enqueued, each as a *read* of its buffer. A later write queues behind
-//! it on the device, and a later read waits for nothing. That holds for what ctxpool can see, so:
+//! Under the cut a snapshot's copies are only promised, each as a *read* of its buffer. They are enqueued once work has
+//! gone on. A later write queues behind its buffer's copy on the device, and a later read waits for nothing. That holds
+//! for what ctxpool can see, so:
 //!
 //! - The cut stays until the copy has finished if a pointer that may be written undeclared has been handed out.
 //!   Whoever asks for one meanwhile waits for the copy. Each side notes itself before it looks for the other.
 //! - Where a pointer came with the promise to declare its writes, the copy is [checked](Check) against the
 //!   fingerprints that were taken under the cut.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::layout::{Shard, ShardState};
+use super::quiesce::Freeze;
 use super::snapshot::Snapshot;
 use crate::backend::{HostFingerprint, Transfer};
 use crate::error::{Detail, Error, ErrorKind, Result};
-use crate::memory::{Buffer, ENGINE_BYTES, Exposure, Route, enqueue};
+use crate::memory::{Buffer, Copier, ENGINE_BYTES, Exposure, Route, enqueue};
+use crate::stream::{Mark, Promise};
 
 /// The long copies across the bus end at about this many points, each of which lets its writers go on.
 const STAGES: u64 = 8;
@@ -28,40 +31,85 @@ struct Copy<'a> {
     route: Route,
 }
 
-/// Enqueues the copies of `shards`, and returns the furthest that any of their buffers is exposed. `None` if one is
-/// not among the `buffers` any more, and then nothing has been enqueued.
-pub(super) fn start(snapshot: &Snapshot, shards: &[&Shard], buffers: &[Buffer]) -> Result<Option<Exposure>> {
-    let by_place: HashMap<_, _> = buffers
-        .iter()
-        .filter(|buffer| buffer.size_bytes() > 0)
-        .map(|buffer| ((buffer.device(), buffer.span().address), buffer))
-        .collect();
-    let mut copies = Vec::new();
-    for (index, shard) in shards.iter().enumerate() {
-        let Some((route, transfers)) = snapshot.copies(index, shard.gather()) else { continue };
-        for (transfer, address) in transfers.zip(shard.buffer_addresses()).filter(|(it, _)| it.bytes > 0) {
-            let Some(buffer) = by_place.get(&(shard.device, address)) else { return Ok(None) };
-            copies.push(Copy { transfer, buffer, route });
+/// Copies that have been promised. If it is dropped instead, none is made.
+pub(super) struct Overlap {
+    stages: Vec<Stage>,
+    /// By device. They end before the copier gives their streams back.
+    promises: BTreeMap<usize, Promise>,
+    copier: Copier,
+    /// The furthest that any of the buffers is exposed.
+    pub exposure: Exposure,
+    _freeze: Freeze,
+}
+
+struct Stage {
+    device: usize,
+    route: Route,
+    transfers: Vec<Transfer>,
+    end: Mark,
+}
+
+impl Overlap {
+    /// Promises the copies of `shards`. `None` if one of their buffers is not among `buffers` any more.
+    pub fn promise(
+        copier: Copier,
+        snapshot: &Snapshot,
+        shards: &[&Shard],
+        buffers: &[Buffer],
+        freeze: impl FnOnce() -> Freeze,
+    ) -> Result<Option<Overlap>> {
+        let by_place: HashMap<_, _> = buffers
+            .iter()
+            .filter(|buffer| buffer.size_bytes() > 0)
+            .map(|buffer| ((buffer.device(), buffer.span().address), buffer))
+            .collect();
+        let mut copies = Vec::new();
+        for (index, shard) in shards.iter().enumerate() {
+            let Some((route, transfers)) = snapshot.copies(index, shard.gather()) else { continue };
+            for (transfer, address) in transfers.zip(shard.buffer_addresses()).filter(|(it, _)| it.bytes > 0)
+            {
+                let Some(buffer) = by_place.get(&(shard.device, address)) else { return Ok(None) };
+                copies.push(Copy { transfer, buffer, route });
+            }
         }
+
+        let (stages, promises) = Default::default();
+        let mut overlap = Overlap {
+            stages,
+            promises,
+            copier: copier.beside_work(),
+            exposure: Exposure::None,
+            _freeze: freeze(),
+        };
+        for stage in in_stages(copies).chunk_by(|a, b| a.0 == b.0) {
+            let ((device, _), Copy { route, .. }) = stage[0];
+            let stream = overlap.copier.stream(device)?;
+            let end = overlap.promises.entry(device).or_insert_with(|| Promise::new(stream)).stream().mark();
+            for (_, Copy { buffer, .. }) in stage {
+                buffer.tracker().add_copy(&end);
+                overlap.exposure = overlap.exposure.max(buffer.exposure());
+            }
+            let transfers = stage.iter().map(|(_, copy)| copy.transfer).collect();
+            overlap.stages.push(Stage { device, route, transfers, end });
+        }
+        Ok(Some(overlap))
     }
 
-    let mut exposure = Exposure::None;
-    for stage in in_stages(copies).chunk_by(|a, b| a.0 == b.0) {
-        let first = &stage[0].1;
-        let stream = snapshot.stream(first.buffer.device())?;
-        let mut transfers: Vec<Transfer> = stage.iter().map(|(_, copy)| copy.transfer).collect();
-        transfers
-            .extract_if(.., |it| first.route == Route::WithinDevice && it.bytes >= ALONE)
-            .try_for_each(|transfer| stream.driver().copy(stream.raw(), transfer))?;
-        enqueue(&stream, transfers.into_iter(), first.route)?;
-        let end = stream.mark();
-        stream.separate()?;
-        for (_, Copy { buffer, .. }) in stage {
-            buffer.tracker().add_copy(&end);
-            exposure = exposure.max(buffer.exposure());
-        }
+    /// Makes the copies, and waits for them.
+    pub fn copy(mut self) -> Result<()> {
+        let (stages, promises) = (std::mem::take(&mut self.stages), std::mem::take(&mut self.promises));
+        self.copier.finishing(move || {
+            for Stage { device, route, mut transfers, end } in stages {
+                let stream = promises[&device].stream();
+                transfers
+                    .extract_if(.., |it| route == Route::WithinDevice && it.bytes >= ALONE)
+                    .try_for_each(|transfer| stream.driver().copy(stream.raw(), transfer))?;
+                enqueue(stream, transfers.into_iter(), route)?;
+                promises[&device].keep(&end)?;
+            }
+            Ok(())
+        })
     }
-    Ok(Some(exposure))
 }
 
 /// Gives each copy its device and its stage there, and sorts them by that. Those within the device come first, then

@@ -120,7 +120,7 @@ impl ProgressTracker {
     }
 }
 
-/// A checkpoint whose snapshot is taken, and that is being written. Await it, or [`wait`](Self::wait);
+/// A checkpoint whose moment is fixed, and that is being written. Await it, or [`wait`](Self::wait);
 /// dropping it stops nothing.
 #[derive(Clone)]
 pub struct PendingCheckpoint(Arc<(Mutex<Pending>, Condvar)>);

@@ -10,7 +10,7 @@ use super::engine::{Engine, ScopeState};
 use super::history::Base;
 use super::layout::{Layout, ShardState};
 use super::options::{RETAINED, Requester};
-use super::overlap::{self, Check};
+use super::overlap::{Check, Overlap};
 use super::quiesce::Intent;
 use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, copy_if_small, fingerprints, mapping_meanwhile};
@@ -19,15 +19,17 @@ use crate::backend::Backend;
 use crate::compute::KernelSource;
 use crate::error::{Detail, Error, Result, ensure, err};
 use crate::gate::ScopeLock;
-use crate::memory::Exposure;
+use crate::memory::{Copier, Exposure};
 use crate::parallel;
 use crate::store::contract::{Contents, Writer};
 use crate::store::io::Aligned;
 use crate::store::manifest::{DeviceRecord, Id, KernelRecord, Manifest, PoolRecord, Source};
 use crate::store::shard::Stored;
 
-/// A checkpoint whose snapshot has been taken. The fields drop in order, the lock last.
+/// A checkpoint whose moment is fixed. The fields drop in order, the lock last.
 struct Save {
+    /// The snapshot's copies, if they are still to be made.
+    overlap: Option<Overlap>,
     snapshot: Option<Snapshot>,
     writer: Box<dyn Writer>,
     engine: Arc<Engine>,
@@ -217,23 +219,23 @@ impl Save {
         let gathers: Vec<_> = changed.iter().map(|&index| base.layout.slots[index].shard.gather()).collect();
         let groups = changed.iter().map(|&index| base.layout.slots[index].shard.group());
         let mut snapshot = Snapshot::plan(engine, &quiesced, &gathers, groups, temps, options)?;
+        if writer.is_remote() {
+            snapshot = snapshot.for_a_network();
+        }
         let live: Vec<usize> = (0..gathers.len()).filter(|&at| snapshot.is_live(at, &gathers[at])).collect();
         let may_overlap = live.is_empty()
             && options.requester != Requester::Termination
             && !scope.history.lock().was_overtaken;
-        let mut checks = false;
+        let mut overlap = None;
         if may_overlap {
-            snapshot.filled_later(quiesced.take_freeze());
             let shards: Vec<_> = changed.iter().map(|&index| &*base.layout.slots[index].shard).collect();
-            match overlap::start(&snapshot, &shards, &names.under(prefix))? {
-                Some(Exposure::None) => {}
-                Some(Exposure::Declared) => checks = true,
-                Some(Exposure::Ordered | Exposure::Unordered) => snapshot.settle()?,
-                None => snapshot.fill(&gathers)?,
-            }
-        } else {
+            let (copier, buffers) = (Copier::new(&engine.memory), names.under(prefix));
+            overlap = Overlap::promise(copier, &snapshot, &shards, &buffers, || quiesced.take_freeze())?;
+        }
+        if overlap.is_none() {
             snapshot.fill(&gathers)?;
         }
+        overlap.take_if(|it| it.exposure > Exposure::Declared).map_or(Ok(()), Overlap::copy)?;
 
         let mut save = Save {
             tracker: ProgressTracker::new(
@@ -243,7 +245,8 @@ impl Save {
                 gathers.iter().map(|it| it.bytes).sum(),
             ),
             tier: snapshot.tier(&gathers),
-            checks,
+            checks: overlap.as_ref().is_some_and(|it| it.exposure == Exposure::Declared),
+            overlap,
             parked: quiesced.is_parked(),
             snapshot: Some(snapshot),
             writer,
@@ -297,7 +300,7 @@ impl Save {
     }
 
     fn finish(mut self) -> Result<CheckpointResult> {
-        self.snapshot.as_mut().map_or(Ok(()), Snapshot::settle)?;
+        self.overlap.take().map_or(Ok(()), Overlap::copy)?;
         let slots = &self.base.layout.slots;
         let left: Vec<_> =
             (0..self.changed.len()).filter(|&at| slots[self.changed[at]].stored.is_none()).collect();

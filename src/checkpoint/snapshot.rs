@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use super::engine::Engine;
 use super::layout::{BufferList, Layout, ShardState};
-use super::quiesce::{Freeze, Quiesced};
+use super::quiesce::Quiesced;
 use super::{CheckpointOptions, SnapshotTier};
 use crate::backend::{Span, Transfer};
 use crate::error::Result;
 use crate::memory::{
-    CachedPinned, Copier, Gather, Heap, PIECE, Route, TempMemory, available_memory, enqueue, unless_short,
+    CachedPinned, Copier, Gather, Heap, LONG_PIECE, Route, TempMemory, available_memory, enqueue,
+    unless_short,
 };
 use crate::parallel;
 use crate::residency::Image;
-use crate::stream::Stream;
 
 /// A scope up to this size is quicker to copy to the host, and compare there, than to wait for a busy device.
 const SMALL: u64 = 4 << 20;
@@ -39,14 +39,11 @@ enum Place {
 
 /// Room for a copy of some gathers, and then that copy.
 pub(super) struct Snapshot {
-    /// Set while copies that outlast the cut may be in flight.
-    freeze: Option<Freeze>,
     places: Vec<Place>,
     temps: Vec<TempMemory>,
     pinned: Option<CachedPinned>,
     has_images: bool,
     copier: Copier,
-    beside_work: Copier,
 }
 
 /// Copies a small scope to the host if another's work has the device. Kernels, and copies within the device, would
@@ -154,13 +151,11 @@ impl Snapshot {
             .collect();
         let has_images = quiesced.is_parked() || places.iter().any(|place| matches!(place, Place::Image(_)));
         let mut snapshot = Snapshot {
-            freeze: None,
             places,
             has_images,
             temps: Vec::new(),
             pinned: None,
             copier: Copier::new(&engine.memory),
-            beside_work: Copier::new(&engine.memory).beside_work(),
         };
         if !quiesced.is_parked() {
             snapshot.place_on_devices(engine, gathers, temps, options.device_limit)?;
@@ -255,18 +250,8 @@ impl Snapshot {
         })
     }
 
-    /// For copies that the caller enqueues. The buffers stay frozen until [`Self::settle`].
-    pub fn filled_later(&mut self, freeze: Freeze) {
-        self.freeze = Some(freeze);
-    }
-
-    pub fn stream(&self, device: usize) -> Result<Arc<Stream>> {
-        self.beside_work.stream(device)
-    }
-
-    /// Waits for those copies.
-    pub fn settle(&mut self) -> Result<()> {
-        self.freeze.take().map_or(Ok(()), |_freeze| self.beside_work.finish())
+    pub fn for_a_network(self) -> Snapshot {
+        Snapshot { copier: self.copier.for_a_network(), ..self }
     }
 
     /// Whether this gather can be read only while the cut is held.
@@ -303,18 +288,11 @@ impl Snapshot {
             }
             (&Place::Pinned(offset), Some(pinned)) => pinned.bytes()[offset as usize..]
                 [..gather.bytes as usize]
-                .chunks(PIECE as usize)
+                .chunks(LONG_PIECE as usize)
                 .try_for_each(sink),
             (Place::Image(image), _) => image.read(gather.device, gather.spans, &mut |_, piece| sink(piece)),
             _ => drain(gather, sink),
         }
-    }
-}
-
-impl Drop for Snapshot {
-    /// It is dropped under its scope's lock, which keeps a suspension away from the driver.
-    fn drop(&mut self) {
-        let _ = self.settle();
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::{Chunk, Memory, PIECE};
+use super::{Chunk, LONG_PIECE, Memory, PIECE};
 use crate::backend::{Span, StreamPriority, Transfer};
 use crate::error::Result;
 use crate::stream::Stream;
@@ -52,8 +52,7 @@ pub(crate) struct Copier {
     streams: Vec<Mutex<Vec<Arc<Stream>>>>,
     next: AtomicUsize,
     priority: StreamPriority,
-    /// How many chunks a thread has in hand.
-    depth: u64,
+    is_remote: bool,
 }
 
 impl Copier {
@@ -64,7 +63,7 @@ impl Copier {
             streams,
             next: AtomicUsize::new(0),
             priority: StreamPriority::High,
-            depth: 2,
+            is_remote: false,
         }
     }
 
@@ -74,10 +73,15 @@ impl Copier {
         self
     }
 
-    /// For [filling](Self::fill) from a network, which is so much slower than the bus that a second chunk gains nothing.
-    pub fn one_chunk_each(mut self) -> Copier {
-        self.depth = 1;
+    /// A network takes many threads and much memory of its own, and is far slower than the bus. So its chunks are
+    /// shorter, and a thread that fills has only one.
+    pub fn for_a_network(mut self) -> Copier {
+        self.is_remote = true;
         self
+    }
+
+    fn piece(&self) -> u64 {
+        if self.is_remote { PIECE } else { LONG_PIECE }
     }
 
     pub fn stream(&self, device: usize) -> Result<Arc<Stream>> {
@@ -93,7 +97,7 @@ impl Copier {
     }
 
     fn lane(&self, bytes: u64) -> usize {
-        if bytes <= PIECE { 0 } else { self.next.fetch_add(1, Relaxed) % STREAMS }
+        if bytes <= self.piece() { 0 } else { self.next.fetch_add(1, Relaxed) % STREAMS }
     }
 
     /// Waits for every copy so far, on every device even if one fails.
@@ -114,7 +118,7 @@ impl Copier {
             return Ok(());
         }
         let stream = self.numbered_stream(from.device, self.lane(from.bytes))?;
-        let mut chunks = self.chunks(from.device, from.bytes)?;
+        let mut chunks = self.chunks(2, from.device, from.bytes)?;
         let mut cursor = Cursor::new(from.spans.iter().map(|&span| Target::new(from.device, span)));
         let mut fetch = |chunk: &mut Chunk<'_>| {
             chunk.copy_with(&stream, |address| {
@@ -123,13 +127,13 @@ impl Copier {
                     to: address + at,
                     bytes: span.bytes,
                 };
-                enqueue(&stream, cursor.advance(PIECE).into_iter().map(copy), Route::AcrossBus)
+                enqueue(&stream, cursor.advance(self.piece()).into_iter().map(copy), Route::AcrossBus)
             })
         };
         fetch(&mut chunks[0])?;
         let mut left = from.bytes;
         while left > 0 {
-            let count = left.min(PIECE);
+            let count = left.min(self.piece());
             left -= count;
             if left > 0 {
                 fetch(&mut chunks[1])?;
@@ -147,7 +151,8 @@ impl Copier {
         if bytes == 0 {
             return source(&mut []).map(drop);
         }
-        let (lane, mut chunks) = (self.lane(bytes), self.chunks(to[0].device, bytes)?);
+        let (lane, mut chunks) =
+            (self.lane(bytes), self.chunks(if self.is_remote { 1 } else { 2 }, to[0].device, bytes)?);
         let mut cursor = Cursor::new(to.iter().copied());
         let mut left = bytes;
         while left > 0 {
@@ -173,10 +178,9 @@ impl Copier {
         Ok(())
     }
 
-    fn chunks(&self, device: usize, bytes: u64) -> Result<Vec<Chunk<'_>>> {
-        (0..bytes.div_ceil(PIECE).min(self.depth))
-            .map(|_| self.memory.shared.staging.take(device, bytes))
-            .collect()
+    fn chunks(&self, most: u64, device: usize, bytes: u64) -> Result<Vec<Chunk<'_>>> {
+        let take = |_| self.memory.shared.staging.take_up_to(self.piece(), device, bytes);
+        (0..bytes.div_ceil(self.piece()).min(most)).map(take).collect()
     }
 }
 

@@ -63,7 +63,7 @@ pub(crate) use requests::{
 };
 pub use retained::RetainedMemory;
 pub(crate) use scope_set::{LeasedScopes, ScopeSet};
-pub(crate) use staging::{Chunk, PIECE, Staging};
+pub(crate) use staging::{Chunk, LONG_PIECE, PIECE, Staging};
 pub(crate) use temp::{CachedPinned, PinnedCache, TempMemory, unless_short};
 pub(crate) use torn::{Overwriter, TornScopes};
 

@@ -12,13 +12,15 @@ use crate::stream::{Event, Marks, Stream, is_over};
 
 /// The size of a large chunk: big enough to copy at full speed, small enough to stay in the CPU's cache.
 pub(crate) const PIECE: u64 = 2 << 20;
+/// The size for files. A chunk costs about 20 µs of driver calls that threads cannot overlap, and disks prefer it too.
+pub(crate) const LONG_PIECE: u64 = 4 << 20;
 /// The sizes of chunk, and how many of each may be waiting for their copies before a taker waits too.
-const CLASSES: [(u64, usize); 2] = [(64 << 10, 256), (PIECE, 64)];
+const CLASSES: [(u64, usize); 3] = [(64 << 10, 256), (PIECE, 64), (LONG_PIECE, 32)];
 
 pub(crate) struct Staging {
     host: Arc<HostMemory>,
     /// Chunks that nobody has in hand, longest idle first.
-    idle_lists: [Mutex<VecDeque<StagingBuffer>>; 2],
+    idle_lists: [Mutex<VecDeque<StagingBuffer>>; 3],
 }
 
 struct StagingBuffer {
@@ -40,7 +42,12 @@ impl Staging {
 
     /// A chunk of at least `bytes`, or of [`PIECE`] if that is less. `device` is any open one.
     pub fn take(&self, device: usize, bytes: u64) -> Result<Chunk<'_>> {
-        let class = usize::from(bytes > CLASSES[0].0);
+        self.take_up_to(PIECE, device, bytes)
+    }
+
+    /// As [`take`](Self::take), with one of the two sizes for the most.
+    pub fn take_up_to(&self, piece: u64, device: usize, bytes: u64) -> Result<Chunk<'_>> {
+        let class = CLASSES.partition_point(|&(size, _)| size < bytes.min(piece));
         let ((size, most), idle_list) = (CLASSES[class], &self.idle_lists[class]);
         let mut idle = idle_list.lock();
         // A few tries, in case the oldest is stuck behind one slow stream.

@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use super::spill::SpillFile;
 use crate::backend::{GRANULE, HostFingerprint, Span, Transfer};
 use crate::error::{Result, err};
-use crate::memory::{CachedPinned, Copier, Gather, PIECE, PinnedMemory, Placement, Target};
+use crate::memory::{CachedPinned, Copier, Gather, LONG_PIECE, PinnedMemory, Placement, Target};
 use crate::parallel;
 use crate::store::io::Aligned;
 
 /// How much of a spill file one thread moves in one go. It is small so that the disk stays busy to the end.
-const JOB_BYTES: u64 = 2 * PIECE;
+const JOB_BYTES: u64 = 2 * LONG_PIECE;
 
 /// How many pieces a wake maps ahead of its copies. Other threads' launches wait while the driver maps, so one request
 /// would wait for all of a burst.
@@ -48,7 +48,7 @@ impl Runs {
         let mut runs = Runs::default();
         for placement in placements.iter().filter(|placement| !placement.runs.is_empty()) {
             // So that no block of a spill file has two devices' bytes.
-            runs.bytes = runs.bytes.next_multiple_of(PIECE);
+            runs.bytes = runs.bytes.next_multiple_of(LONG_PIECE);
             for &span in &placement.runs {
                 runs.all.push((placement.device, span, runs.bytes));
                 runs.bytes += span.bytes;
@@ -255,7 +255,7 @@ impl Image {
         let writer = file.writer()?;
         parallel::map_in_background(&self.runs.jobs(), |scratch: &mut Aligned, (_, start, spans)| {
             let job = &bytes[*start as usize..][..spans.iter().map(|span| span.bytes as usize).sum()];
-            let mut blocks = (*start..).step_by(PIECE as usize).zip(job.chunks(PIECE as usize));
+            let mut blocks = (*start..).step_by(LONG_PIECE as usize).zip(job.chunks(LONG_PIECE as usize));
             blocks.try_for_each(|(offset, block)| writer.write(offset, block, scratch))
         })?;
         writer.finish()?;
@@ -283,15 +283,15 @@ impl Image {
             while offset < end {
                 let (piece, start): (&[u8], u64) = match (&reader, self.in_memory()) {
                     (Some(reader), _) => {
-                        let start = offset - offset % PIECE;
+                        let start = offset - offset % LONG_PIECE;
                         if block_at != Some(start) {
-                            reader.read(start, block.at_least(PIECE as usize))?;
+                            reader.read(start, block.at_least(LONG_PIECE as usize))?;
                             block_at = Some(start);
                         }
-                        (&block[..PIECE as usize], start)
+                        (&block[..LONG_PIECE as usize], start)
                     }
                     (None, bytes) => (
-                        &bytes.unwrap_or_default()[offset as usize..end.min(offset + PIECE) as usize],
+                        &bytes.unwrap_or_default()[offset as usize..end.min(offset + LONG_PIECE) as usize],
                         offset,
                     ),
                 };

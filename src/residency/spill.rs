@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result, ensure, err};
 use crate::gate::fresh_id;
-use crate::memory::PIECE;
+use crate::memory::LONG_PIECE;
 use crate::store::fs::{self, Access, Failure, File, Lock};
 use crate::store::io::{Aligned, BLOCK};
 
@@ -36,7 +36,7 @@ pub(super) struct SpillFile {
     scope: String,
     path: PathBuf,
     bytes: u64,
-    /// For each block of [`PIECE`] bytes, how many it has and their CRC-32C.
+    /// For each block of [`LONG_PIECE`] bytes, how many it has and their CRC-32C.
     blocks: Vec<OnceLock<(usize, u32)>>,
     written: OnceLock<Stamp>,
     _folder: Arc<OwnFolder>,
@@ -86,7 +86,8 @@ impl SpillFolder {
             fs::stat(&self.root).map_err(failed)?;
             *folder = OwnFolder::create(&self.root).map_err(failed)?;
         }
-        let (path, blocks) = (folder.path.join(format!("{:x}{FILE}", fresh_id())), bytes.div_ceil(PIECE));
+        let (path, blocks) =
+            (folder.path.join(format!("{:x}{FILE}", fresh_id())), bytes.div_ceil(LONG_PIECE));
         let blocks = (0..blocks).map(|_| OnceLock::new()).collect();
         Ok(SpillFile {
             scope: scope.into(),
@@ -182,14 +183,14 @@ impl Drop for SpillFile {
 }
 
 impl OpenSpillFile<'_> {
-    /// Writes one block, of [`PIECE`] bytes unless it is a device's last.
+    /// Writes one block, of [`LONG_PIECE`] bytes unless it is a device's last.
     pub fn write(&self, offset: u64, block: &[u8], scratch: &mut Aligned) -> Result<()> {
-        self.spill.blocks[(offset / PIECE) as usize]
+        self.spill.blocks[(offset / LONG_PIECE) as usize]
             .get_or_init(|| (block.len(), crc_fast::crc32_iscsi(block)));
         if block.len().is_multiple_of(BLOCK) {
             return self.file.write(block, offset).map_err(failed);
         }
-        let padded = &mut scratch.at_least(PIECE as usize)[..block.len().next_multiple_of(BLOCK)];
+        let padded = &mut scratch.at_least(LONG_PIECE as usize)[..block.len().next_multiple_of(BLOCK)];
         padded[..block.len()].copy_from_slice(block);
         self.file.write(padded, offset).map_err(failed)
     }
@@ -202,10 +203,10 @@ impl OpenSpillFile<'_> {
 
     /// Reads and checks the block at `offset`, and returns its length.
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<usize> {
-        let block = self.spill.blocks.get((offset / PIECE) as usize).and_then(OnceLock::get);
+        let block = self.spill.blocks.get((offset / LONG_PIECE) as usize).and_then(OnceLock::get);
         let &(bytes, crc) =
             block.ok_or_else(|| err!(Internal, "byte {offset} of a spill file was never written"))?;
-        ensure!(offset.is_multiple_of(PIECE), Internal, "byte {offset} does not start a block");
+        ensure!(offset.is_multiple_of(LONG_PIECE), Internal, "byte {offset} does not start a block");
         let padded = &mut into[..bytes.next_multiple_of(BLOCK)];
         self.file.read(padded, bytes, offset).map_err(|failure| self.spill.unreadable(failure))?;
         if crc_fast::crc32_iscsi(&padded[..bytes]) != crc {

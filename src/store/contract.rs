@@ -152,6 +152,9 @@ pub(crate) struct Contents<'a> {
 
 /// Adds the next generation. What it leaves if it never commits is cleared by itself or by the next.
 pub(crate) trait Writer: Send + Sync {
+    fn is_remote(&self) -> bool {
+        false
+    }
     fn next(&self) -> &Next;
     fn next_mut(&mut self) -> &mut Next;
 

@@ -11,9 +11,11 @@ use crate::error::{Bytes, Result, ensure};
 /// Direct transfers start and end on a multiple of this, in the file and in memory.
 pub(crate) const BLOCK: usize = 4096;
 /// The size of one transfer: big enough for a disk and for PCIe.
-pub(crate) const PIECE: usize = 2 << 20;
+pub(crate) const PIECE: usize = 4 << 20;
 /// The size of one that the CPU copies, small enough to stay in a core's cache between copy and checksum.
 pub(crate) const CACHED_PIECE: usize = 256 << 10;
+/// A disk takes only so many pages in one request, so large transfers go faster from these.
+const HUGE_PAGE: usize = 2 << 20;
 /// Appends shorter than this are gathered into one write.
 const GATHER_BELOW: usize = 64 << 10;
 
@@ -28,9 +30,14 @@ impl Aligned {
     /// Zeros, `bytes` of them rounded up to whole blocks.
     pub fn new(bytes: usize) -> Aligned {
         let bytes = bytes.next_multiple_of(BLOCK);
-        let mut memory = vec![0; bytes + BLOCK];
-        let start = memory.as_ptr().addr().next_multiple_of(BLOCK) - memory.as_ptr().addr();
+        let unit = if bytes >= HUGE_PAGE { HUGE_PAGE } else { BLOCK };
+        let mut memory = vec![0u8; bytes + unit];
+        let start = memory.as_ptr().addr().next_multiple_of(unit) - memory.as_ptr().addr();
         memory.truncate(start + bytes);
+        if unit == HUGE_PAGE {
+            // SAFETY: the range is the vector's own, and the advice changes none of its bytes.
+            unsafe { libc::madvise(memory[start..].as_mut_ptr().cast(), bytes, libc::MADV_HUGEPAGE) };
+        }
         Aligned { memory, start }
     }
 
@@ -94,7 +101,8 @@ impl Output {
                 self.file.write(&data[..count], self.written)?;
                 self.written += count as u64;
             } else {
-                let room = self.gathered.at_least(self.total.clamp(1, PIECE as u64 / 4) as usize);
+                let most = if self.direct { PIECE } else { 2 * CACHED_PIECE };
+                let room = self.gathered.at_least(self.total.clamp(1, most as u64) as usize);
                 count = data.len().min(room.len() - self.waiting);
                 room[self.waiting..][..count].copy_from_slice(&data[..count]);
                 self.waiting += count;

@@ -1,6 +1,7 @@
 //! Streams, and two ways to name a point on one: a [`Mark`], which is free, and an [`Event`], which is exact.
 
 mod completion;
+mod promise;
 mod set;
 
 use std::collections::VecDeque;
@@ -11,11 +12,12 @@ use std::sync::atomic::{
 };
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 pub use completion::Completion;
 pub(crate) use completion::Poller;
+pub(crate) use promise::Promise;
 pub(crate) use set::Streams;
 
 use crate::backend::{Driver, RawEvent, RawStream, StreamPriority};
@@ -57,6 +59,8 @@ pub(crate) struct Stream {
     /// The work before this many marks is known to have finished.
     finished: AtomicU64,
     fence: Mutex<Fence>,
+    /// Raised as a [`Promise`] is kept.
+    kept: Condvar,
 }
 
 /// The most events that a stream keeps for its marks. Past that, its oldest marks wait for a little more.
@@ -67,6 +71,8 @@ const MOST_POINTS: usize = 32;
 struct Fence {
     /// The last mark that each event covers, oldest first.
     points: VecDeque<(u64, RawEvent)>,
+    /// A [`Promise`] is out, so a mark that no point covers may stand for work that is yet to be enqueued.
+    promised: bool,
     destroyed: bool,
 }
 
@@ -92,6 +98,7 @@ impl Stream {
             issued: AtomicU64::new(0),
             finished: AtomicU64::new(0),
             fence: Mutex::default(),
+            kept: Condvar::new(),
         }))
     }
 
@@ -136,7 +143,7 @@ impl Stream {
             return Ok(());
         }
         // The fence stays locked, so that the event cannot go to another stream before the wait is enqueued.
-        let mut fence = mark.stream.fence.lock();
+        let mut fence = mark.await_enqueued();
         match mark.event(&mut fence)? {
             Some(event) => self.driver().wait(self.raw, event),
             None => Ok(()),
@@ -161,6 +168,25 @@ impl Stream {
             Ok(()) => error,
             Err(_) => driver.poison().record(device, &format!("its copies cannot be waited for ({error})")),
         })
+    }
+
+    /// Records an event for the marks up to `covers`, whose work has been enqueued.
+    fn add_point(&self, fence: &mut Fence, covers: u64) -> Result<RawEvent> {
+        let full = fence.points.len() == MOST_POINTS;
+        // Or finished work, whose event is about to go, would come to wait for whatever follows it.
+        if let Some(&(covers, event)) = fence.points.front().filter(|_| full)
+            && self.driver().is_done(event)?
+        {
+            self.finished.fetch_max(covers, AcqRel);
+        }
+        let finished = self.finished.load(Acquire);
+        let event = match fence.points.front().filter(|&&(covers, _)| full || covers <= finished) {
+            Some(_) => fence.points.pop_front().expect("it has a front").1,
+            None => self.events.take(false)?,
+        };
+        self.driver().record(event, self.raw).inspect_err(|_| self.events.free[0].lock().push(event))?;
+        fence.points.push_back((covers, event));
+        Ok(event)
     }
 
     fn is_busy(&self) -> bool {
@@ -194,16 +220,29 @@ impl Mark {
 
     /// Asks the driver whether the work has finished.
     pub fn poll(&self) -> Result<bool> {
-        Ok(self.event(&mut self.stream.fence.lock())?.is_none())
+        let mut fence = self.stream.fence.lock();
+        Ok(!self.is_promised(&fence) && self.event(&mut fence)?.is_none())
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        let event = self.event(&mut self.stream.fence.lock())?;
+        let event = self.event(&mut self.await_enqueued())?;
         if let Some(event) = event {
             self.stream.driver().synchronize_event(event)?;
             self.set_finished();
         }
         Ok(())
+    }
+
+    fn is_promised(&self, fence: &Fence) -> bool {
+        fence.promised
+            && !self.is_finished()
+            && fence.points.back().is_none_or(|&(covers, _)| covers < self.ticket)
+    }
+
+    fn await_enqueued(&self) -> MutexGuard<'_, Fence> {
+        let mut fence = self.stream.fence.lock();
+        self.stream.kept.wait_while(&mut fence, |fence| self.is_promised(fence));
+        fence
     }
 
     fn set_finished(&self) {
@@ -221,25 +260,7 @@ impl Mark {
             stream.finished.fetch_max(if done { covers } else { 0 }, AcqRel);
             return Ok((!done).then_some(event));
         }
-        let full = fence.points.len() == MOST_POINTS;
-        // Or finished work, whose event is about to go, would come to wait for whatever follows it.
-        if let Some(&(covers, event)) = fence.points.front().filter(|_| full)
-            && stream.driver().is_done(event)?
-        {
-            stream.finished.fetch_max(covers, AcqRel);
-        }
-        let finished = stream.finished.load(Acquire);
-        let event = match fence.points.front().filter(|&&(covers, _)| full || covers <= finished) {
-            Some(_) => fence.points.pop_front().expect("it has a front").1,
-            None => stream.events.take(false)?,
-        };
-        let issued = stream.issued.load(Acquire);
-        stream
-            .driver()
-            .record(event, stream.raw)
-            .inspect_err(|_| stream.events.free[0].lock().push(event))?;
-        fence.points.push_back((issued, event));
-        Ok(Some(event))
+        stream.add_point(fence, stream.issued.load(Acquire)).map(Some)
     }
 }
 

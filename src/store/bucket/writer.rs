@@ -67,6 +67,10 @@ impl BucketWriter {
 }
 
 impl Writer for BucketWriter {
+    fn is_remote(&self) -> bool {
+        true
+    }
+
     fn next(&self) -> &Next {
         &self.next
     }

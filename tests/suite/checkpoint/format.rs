@@ -10,7 +10,7 @@ on_both!(a_format_1_checkpoint_still_opens, a_format_2_checkpoint_still_opens);
 
 macro_rules! fixture {
     ($folder:literal: $($name:literal),+) => {
-        [$(($name, &include_bytes!(concat!("../../fixtures/", $folder, "/", $name))[..])),+]
+        [$(($name, &include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/", $folder, "/", $name))[..])),+]
     };
 }
 pub(super) use fixture;

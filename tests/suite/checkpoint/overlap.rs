@@ -6,7 +6,8 @@ use ctxpool::{AcquireOptions, ScopeOptions};
 use super::*;
 
 on_both!(
-    work_goes_on_before_anyone_has_waited_for_the_copy,
+    readers_go_on_and_writers_wait_before_the_copy_is_even_enqueued,
+    a_copy_that_cannot_be_enqueued_lets_the_writers_go,
     no_kind_of_write_gets_into_the_copy,
     a_buffer_that_is_closed_or_evicted_keeps_its_memory_for_the_copy,
     a_pointer_that_is_out_holds_work_and_a_first_one_waits,
@@ -48,30 +49,45 @@ impl Race {
     fn start(&self) -> PendingCheckpoint {
         let on_gpu = self.rig.backend() == Backend::Cuda;
         self.rig.faults.repeat_copies(if on_gpu { 200 } else { 30 });
-        let pending = self.scope.checkpoint_async_with(&self.folder, &self.options).unwrap();
-        self.rig.faults.repeat_copies(1);
-        pending
+        self.scope.checkpoint_async_with(&self.folder, &self.options).unwrap()
     }
 
     #[track_caller]
     fn expect_saved(&self, pending: PendingCheckpoint) {
         pending.wait().unwrap();
+        self.rig.faults.heal();
         let other = Rig::on(Backend::Host);
         other.restore(&self.folder).unwrap();
         SIZES.iter().for_each(|&size| other.expect(&size.to_string(), &noise(1, size)));
     }
 }
 
-fn work_goes_on_before_anyone_has_waited_for_the_copy(backend: Backend) {
+fn readers_go_on_and_writers_wait_before_the_copy_is_even_enqueued(backend: Backend) {
     on_each_tier(backend, &ScopeOptions::new(), |race| {
-        let waits = race.rig.faults.calls_to("synchronize_stream");
-        race.rig.faults.hold("synchronize_stream");
+        let (faults, read) = (&race.rig.faults, [&race.buffers[0]]);
+        ["copy", "copy_many"].into_iter().for_each(|method| faults.hold(method));
         let pending = race.start();
-        eventually(|| race.rig.faults.calls_to("synchronize_stream") > waits);
-        race.lease().zero(&race.buffers[0]).unwrap();
-        assert!(!pending.is_done());
-        race.rig.faults.heal();
+        race.lease().interop(&read, &[], |_| Ok(())).unwrap();
+        race.lease().synchronize().unwrap();
+        std::thread::scope(|threads| {
+            let writer = threads.spawn(|| race.lease().zero(&race.buffers[0]).unwrap());
+            std::thread::sleep(Duration::from_millis(30));
+            let has_waited = !writer.is_finished();
+            faults.heal();
+            assert!(has_waited);
+        });
         race.expect_saved(pending);
+    });
+}
+
+fn a_copy_that_cannot_be_enqueued_lets_the_writers_go(backend: Backend) {
+    on_each_tier(backend, &ScopeOptions::new(), |race| {
+        ["copy", "copy_many"].into_iter().for_each(|method| race.rig.faults.fail(method, ErrorKind::Driver));
+        let pending = race.start();
+        race.lease().zero(&race.buffers[0]).unwrap();
+        assert_fails(pending.wait(), ErrorKind::Driver, "injected");
+        race.rig.faults.heal();
+        race.rig.expect(race.buffers[0].name().unwrap(), &vec![0; SIZES[0]]);
     });
 }
 

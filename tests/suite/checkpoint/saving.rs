@@ -231,7 +231,7 @@ fn options_set_retention_marks_and_file_modes() {
 #[test]
 fn progress_climbs_to_the_total_and_the_manifest_describes_the_process() {
     let (rig, directory) = (Rig::on_host_devices(2), in_memory());
-    rig.put_on(1, "s/a", &noise(1, 3 * MIB));
+    rig.put_on(1, "s/a", &noise(1, 5 * MIB));
     let _scratch = rig.device(0).unwrap().allocate(DType::F32, &[10]).unwrap();
     Counter::register(&rig, "s/step");
     let seen = Arc::new(Mutex::new(Vec::new()));
@@ -239,7 +239,7 @@ fn progress_climbs_to_the_total_and_the_manifest_describes_the_process() {
     let options = CheckpointOptions::new()
         .progress(move |it| sink.lock().unwrap().push((it.done_bytes, it.total_bytes)));
     rig.scope("s").unwrap().checkpoint_with(&directory, &options).unwrap();
-    assert_eq!(*seen.lock().unwrap(), [(2 << 20, 3 << 20), (3 << 20, 3 << 20)]);
+    assert_eq!(*seen.lock().unwrap(), [(4 << 20, 5 << 20), (5 << 20, 5 << 20)]);
 
     let found = inspect(&directory, None).unwrap();
     assert_eq!(
