@@ -12,6 +12,10 @@ use super::{Inner, State};
 use crate::error::{Bytes, Error, ErrorKind, Result};
 use crate::memory::{RawBlock, block_size};
 
+thread_local! {
+    static THREAD: ThreadId = std::thread::current().id();
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Load { expected_bytes: u64 },
@@ -80,7 +84,7 @@ impl State {
     }
 
     pub(super) fn own_run(&mut self) -> Option<&mut Run> {
-        let thread = std::thread::current().id();
+        let thread = THREAD.with(|it| *it);
         self.runs.iter_mut().rfind(|run| run.thread == thread)
     }
 }
@@ -103,7 +107,7 @@ impl Inner {
         let (ended, id) = (figures.ended.load(SeqCst), figures.begun.fetch_add(1, SeqCst));
         self.state.lock().runs.push(Run {
             id,
-            thread: std::thread::current().id(),
+            thread: THREAD.with(|it| *it),
             purpose,
             began_crowded: ended != id,
             spares: BTreeMap::new(),

@@ -44,9 +44,9 @@ public final class Benchmark {
   private final Device card;
   private final Path file;
 
-  private Benchmark(GpuRuntime gpu, Path file) {
+  private Benchmark(GpuRuntime gpu, Path file, int contexts) {
     this.gpu = gpu;
-    this.pool = gpu.limitedPool(CONTEXTS, CONTEXTS);
+    this.pool = gpu.limitedPool(contexts, contexts);
     this.card = gpu.device(0);
     this.file = file;
   }
@@ -67,7 +67,9 @@ public final class Benchmark {
         builder.memoryLimit(SMALL ? 2L << 20 : 2L << 30);
       }
       try (GpuRuntime gpu = builder.open()) {
-        Benchmark benchmark = new Benchmark(gpu, file);
+        // Single texts are bound by the CPU, so they gain from more contexts, as stock does from
+        // threads.
+        Benchmark benchmark = new Benchmark(gpu, file, part.equals("single") ? 14 : CONTEXTS);
         System.out.printf(
             "== %s: ONNX Runtime %s, %s, a model of %d MiB%n",
             part, ORT.getVersion(), gpu.device(0).name(), Files.size(file) >> 20);
