@@ -20,7 +20,8 @@ impl Scope {
     }
 
     /// Saves this scope's named buffers and registered state as a new generation of `directory`, and returns
-    /// once that is durable. Other threads are held only until the snapshot has been taken.
+    /// once that is durable. Other threads go on while the snapshot is copied, though a write to a buffer waits for
+    /// that buffer's copy.
     ///
     /// ```
     /// use ctxpool::{DType, Runtime};
@@ -46,7 +47,7 @@ impl Scope {
         self.engine()?.checkpoint(self.prefix(), directory.as_ref(), options)
     }
 
-    /// As [`checkpoint`](Self::checkpoint), but returns as soon as the snapshot has been taken. If this scope's
+    /// As [`checkpoint`](Self::checkpoint), but returns as soon as its moment is fixed. If this scope's
     /// previous checkpoint is still being written, waits for that first.
     pub fn checkpoint_async(&self, directory: impl AsRef<Path>) -> Result<PendingCheckpoint> {
         self.checkpoint_async_with(directory, &CheckpointOptions::new())

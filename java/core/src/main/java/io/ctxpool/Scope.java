@@ -201,7 +201,8 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /**
    * Saves this scope's named buffers and registered state as a new generation of {@code directory},
-   * and returns once that is durable. Other threads are held only until the snapshot is taken.
+   * and returns once that is durable. Other threads go on while the snapshot is copied, though a
+   * write to a buffer waits for that buffer's copy.
    *
    * @throws CheckpointException if it fails, or if the directory's newest generation is one that
    *     this scope neither wrote nor restored from. Earlier generations are unharmed
@@ -222,18 +223,11 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /** As {@link #checkpoint(Path, CheckpointOptions)}, in a folder or an object store. */
   public CheckpointResult checkpoint(Location directory, CheckpointOptions options) {
-    String path = directory.text;
-    Callbacks progress = Callbacks.ofListener(options.progress);
-    return new CheckpointResult(
-        Operation.cut(
-            runtime(),
-            op ->
-                NativeCheckpoints.checkpoint(
-                    op.caller, op, scopeHandle, path, options.numbers, progress)));
+    return storage().checkpoint(directory, options);
   }
 
   /**
-   * As {@link #checkpoint(Path)}, but returns once the snapshot is taken, after waiting for this
+   * As {@link #checkpoint(Path)}, but returns once its moment is fixed, after waiting for this
    * scope's previous checkpoint. The future completes when the data is durable; cancelling it stops
    * nothing. A JVM that exits waits for it, for most of the {@code cutTimeout} setting.
    */
@@ -255,27 +249,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   /** As {@link #checkpointAsync(Path, CheckpointOptions)}, in a folder or an object store. */
   public CompletableFuture<CheckpointResult> checkpointAsync(
       Location directory, CheckpointOptions options) {
-    String path = directory.text;
-    Callbacks progress = Callbacks.ofListener(options.progress);
-    long pending =
-        Operation.cut(
-            runtime(),
-            op -> {
-              runtime().finals.beforeAsync();
-              return NativeCheckpoints.checkpointAsync(
-                  op.caller, op, scopeHandle, path, options.numbers, progress);
-            });
-    CompletableFuture<CheckpointResult> durable = new CompletableFuture<>();
-    Daemons.complete(
-        durable,
-        () -> durable.complete(new CheckpointResult(NativeCheckpoints.awaitCheckpoint(pending))));
-    runtime().writing.removeIf(CompletableFuture::isDone);
-    // The caller's is a copy, so that cancelling it does not keep a close from waiting.
-    CompletableFuture<CheckpointResult> copy = durable.copy();
-    runtime().writing.add(durable);
-    runtime().writing.add(copy);
-    runtime().finals.afterAsync();
-    return copy;
+    return storage().checkpointAsync(directory, options);
   }
 
   /**
@@ -303,18 +277,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    */
   public PeriodicCheckpoints checkpointEvery(
       Location directory, Duration period, CheckpointOptions options) {
-    String path = directory.text;
-    long nanos = Errors.nanos("the period", period);
-    Callbacks progress = Callbacks.ofListener(options.progress);
-    long handle =
-        Operation.cut(
-            runtime(),
-            op ->
-                NativeCheckpoints.checkpointEvery(
-                    op.caller, scopeHandle, path, nanos, options.numbers, progress));
-    PeriodicCheckpoints periodic = new PeriodicCheckpoints(handle);
-    Resource.of(periodic, runtime(), PeriodicCheckpoints.HANDLE, handle);
-    return periodic;
+    return storage().checkpointEvery(directory, period, options);
   }
 
   /**
@@ -346,18 +309,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    */
   public ShutdownCheckpoint checkpointOnShutdown(
       Location directory, Duration limit, CheckpointOptions options) {
-    String path = directory.text;
-    long nanos = Errors.nanos("the limit", limit);
-    Callbacks progress = Callbacks.ofListener(options.progress);
-    long handle =
-        Operation.cut(
-            runtime(),
-            op ->
-                NativeCheckpoints.armFinal(
-                    op.caller, scopeHandle, path, nanos, options.numbers, progress));
-    ShutdownCheckpoint armed = new ShutdownCheckpoint(runtime(), handle);
-    runtime().finals.addHook();
-    return armed;
+    return storage().checkpointOnShutdown(directory, limit, options);
   }
 
   /**
@@ -383,7 +335,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /** As {@link #restore(Path, RestoreOptions)}, in a folder or an object store. */
   public RestoreResult restore(Location directory, RestoreOptions options) {
-    return bringBack(directory, options, /* required= */ true).orElseThrow();
+    return storage().restore(directory, options, /* required= */ true).orElseThrow();
   }
 
   /**
@@ -405,20 +357,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /** As {@link #restoreIfPresent(Path, RestoreOptions)}, in a folder or an object store. */
   public Optional<RestoreResult> restoreIfPresent(Location directory, RestoreOptions options) {
-    return bringBack(directory, options, /* required= */ false);
-  }
-
-  private Optional<RestoreResult> bringBack(
-      Location directory, RestoreOptions options, boolean required) {
-    String path = directory.text;
-    Callbacks progress = Callbacks.ofListener(options.progress);
-    return Operation.cut(
-        runtime(),
-        op ->
-            Optional.ofNullable(
-                    NativeCheckpoints.restore(
-                        op.caller, op, scopeHandle, path, options.numbers, progress, required))
-                .map(RestoreResult::new));
+    return storage().restore(directory, options, /* required= */ false);
   }
 
   /**
@@ -489,21 +428,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /** As {@link #load(Path, int, LoadOptions)}, in a folder or an object store. */
   public Map<String, DeviceBuffer> load(Location model, int device, LoadOptions options) {
-    String path = model.text;
-    Callbacks progress = Callbacks.ofListener(options.progress);
-    return byLocalName(
-        Operation.cut(
-            runtime(),
-            op ->
-                NativeCheckpoints.load(
-                    op.caller,
-                    op,
-                    scopeHandle,
-                    path,
-                    device,
-                    options.tensors,
-                    options.numbers,
-                    progress)));
+    return byLocalName(storage().load(model, device, options));
   }
 
   /**
@@ -525,12 +450,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /** As {@link #export(Path, CheckpointOptions)}, in a folder or an object store. */
   public void export(Location file, CheckpointOptions options) {
-    String path = file.text;
-    Callbacks progress = Callbacks.ofListener(options.progress);
-    Operation.runCut(
-        runtime(),
-        op ->
-            NativeCheckpoints.export(op.caller, op, scopeHandle, path, options.numbers, progress));
+    storage().export(file, options);
   }
 
   /**
@@ -577,6 +497,10 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
     Scope scope = new Scope(runtime(), handle, prefix + name + "/");
     Resource.of(scope, runtime(), HANDLE, handle);
     return scope;
+  }
+
+  private ScopeStorage storage() {
+    return new ScopeStorage(this, runtime());
   }
 
   private <T> T ask(LongFunction<T> call) {
