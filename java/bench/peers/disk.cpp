@@ -16,7 +16,7 @@ using namespace peer;
 namespace {
 
 // The size of ctxpool's transfers.
-constexpr size_t PIECE = 2 << 20;
+constexpr size_t PIECE = 4 << 20;
 
 void require(bool ok, const char* what) {
   if (!ok) throw std::runtime_error(std::string(what) + ": " + std::strerror(errno));

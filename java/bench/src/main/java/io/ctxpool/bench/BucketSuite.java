@@ -101,7 +101,6 @@ final class BucketSuite {
     HostMemory.row("  extra host memory", ours[2]).print();
   }
 
-  /** In one part each, as ctxpool sends them. */
   private double copy(int port, int workers, String from, String to) throws Exception {
     List<String> command = new ArrayList<>(List.of(s5cmd, "--log", "error"));
     command.addAll(List.of("--numworkers", "" + workers, "cp", from, to));
