@@ -40,13 +40,16 @@ class BucketTest {
       }
       for (String life : new String[] {"c", "d"}) {
         CheckpointListener listener =
-            CheckpointListener.builder(gpu.scope(life), pool, Location.of("s3://bucket/listener")).open();
+            CheckpointListener.builder(gpu.scope(life), pool, Location.of("s3://bucket/listener"))
+                .open();
         try (Model model = TrainingRun.model(device, /* random= */ false);
             Trainer trainer =
                 model.newTrainer(
-                    TrainingRun.config(device, Method.ADAM.optimizer(0)).addTrainingListeners(listener))) {
+                    TrainingRun.config(device, Method.ADAM.optimizer(0))
+                        .addTrainingListeners(listener))) {
           listener.initialize(trainer, TrainingRun.INPUT);
-          EasyTrain.fit(trainer, 1, TrainingRun.data(model.getNDManager(), /* random= */ false), null);
+          EasyTrain.fit(
+              trainer, 1, TrainingRun.data(model.getNDManager(), /* random= */ false), null);
         }
         System.out.println("the listener has " + listener.epochs() + " epochs");
       }

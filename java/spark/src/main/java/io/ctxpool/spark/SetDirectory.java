@@ -21,8 +21,7 @@ import org.jspecify.annotations.Nullable;
  *
  * <ul>
  *   <li>A part is marked to keep from its commit, so nobody's retention takes it.
- *   <li>A record is never replaced. Of two attempts that reach the
- *       same number, the second fails.
+ *   <li>A record is never replaced. Of two attempts that reach the same number, the second fails.
  *   <li>A task releases only what is older than a set that it knows to be complete.
  * </ul>
  */

@@ -55,7 +55,9 @@ class BucketTest {
   private static long straggle() {
     GpuTask task = GpuTask.current();
     assertFails(
-        CheckpointException.class, () -> task.resume(Location.of("s3://absent/run")), "NoSuchBucket");
+        CheckpointException.class,
+        () -> task.resume(Location.of("s3://absent/run")),
+        "NoSuchBucket");
     SetDirectory sets = new SetDirectory(Location.of(RUN));
     assertFails(CheckpointException.class, () -> sets.read(1), "this one cannot");
     SetRecord other = new SetRecord(3, List.of(new SetRecord.Part(9, 0)));

@@ -9,6 +9,7 @@ import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.ctxpool.FaultyRuntimes;
+import io.ctxpool.Location;
 import io.ctxpool.examples.spark.SparkTraining;
 import io.ctxpool.examples.spark.SparkTraining.Model;
 import java.io.IOException;
@@ -52,7 +53,8 @@ class ExecutorLossTest {
   @Test
   void trainingWithAnExecutorKilledMidwayGivesTheUninterruptedWeights() throws Exception {
     JavaSparkContext spark = cluster();
-    Model uninterrupted = SparkTraining.train(spark, folder.resolve("calm"), line -> {});
+    Model uninterrupted =
+        SparkTraining.train(spark, Location.of(folder.resolve("calm")), line -> {});
     assertTrue(uninterrupted.accuracy() > 0.95, "accuracy " + uninterrupted.accuracy());
 
     Set<Long> before = Jobs.metricsByExecutor(spark).keySet();
@@ -60,7 +62,7 @@ class ExecutorLossTest {
     Model resumed =
         SparkTraining.train(
             spark,
-            folder.resolve("killed"),
+            Location.of(folder.resolve("killed")),
             line -> {
               int attempt = TaskContext.get().stageAttemptNumber();
               String entry = "%d %d %s\n".formatted(attempt, Jobs.pid(), line);

@@ -8,6 +8,7 @@ import io.ctxpool.Checkpointable;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.GemmOptions;
 import io.ctxpool.Lease;
+import io.ctxpool.Location;
 import io.ctxpool.examples.Digits;
 import io.ctxpool.spark.BarrierStage;
 import io.ctxpool.spark.CtxpoolPlugin;
@@ -16,7 +17,6 @@ import io.ctxpool.spark.StageCheckpoints;
 import java.io.IOException;
 import java.io.Serializable;
 import java.nio.ByteBuffer;
-import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Comparator;
 import java.util.Iterator;
@@ -59,15 +59,15 @@ public final class SparkTraining {
             .setAppName("digits")
             .setIfMissing("spark.plugins", CtxpoolPlugin.class.getName());
     try (JavaSparkContext spark = new JavaSparkContext(conf)) {
-      Model model = train(spark, Path.of(args[0]), line -> System.out.println(line));
+      Model model = train(spark, Location.of(args[0]), line -> System.out.println(line));
       System.out.printf("held-out accuracy: %.1f%%%n", 100 * model.accuracy());
     }
   }
 
   /** Starts afresh or carries on. {@code log} is called in the executors. */
-  public static Model train(JavaSparkContext spark, Path checkpoints, VoidFunction<String> log)
+  public static Model train(JavaSparkContext spark, Location checkpoints, VoidFunction<String> log)
       throws IOException {
-    String directory = checkpoints.toAbsolutePath().toString();
+    String directory = checkpoints.toString();
     Digits digits = Digits.load();
     Digits heldOut = digits.slice(TRAINING_IMAGES, digits.size() - TRAINING_IMAGES);
     List<Digits> shares =
@@ -77,7 +77,7 @@ public final class SparkTraining {
 
     return BarrierStage.mapPartitions(
             spark.parallelize(shares, PARTITIONS),
-            share -> List.of(learn(share.next(), Path.of(directory), log)).iterator())
+            share -> List.of(learn(share.next(), Location.of(directory), log)).iterator())
         // Spark retries a barrier stage only if a shuffle follows it.
         .repartition(1)
         .mapPartitions(sums -> List.of(solve(sums, heldOut)).iterator())
@@ -85,7 +85,7 @@ public final class SparkTraining {
         .get(0);
   }
 
-  private static Sums learn(Digits share, Path directory, VoidFunction<String> log)
+  private static Sums learn(Digits share, Location directory, VoidFunction<String> log)
       throws Exception {
     int partition = TaskContext.get().partitionId();
     GpuTask task = GpuTask.current();
