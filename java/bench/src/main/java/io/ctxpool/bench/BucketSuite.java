@@ -19,8 +19,12 @@ import java.util.Map;
 final class BucketSuite {
   private static final String KEY = "benchmark";
 
-  /** s5cmd's workers. The best counts. */
-  private static final int[] WORKERS = {16, 64};
+  /** s5cmd's settings. The best counts. */
+  private static final List<String> SETTINGS =
+      List.of(
+          "--numworkers 16 cp",
+          "--numworkers 64 cp",
+          "--numworkers 16 cp --part-size 8 --concurrency 4");
 
   private final long bytes;
   private final Path folder;
@@ -78,9 +82,9 @@ final class BucketSuite {
   private void measure(String name, int port) throws Exception {
     double up = Double.MAX_VALUE;
     double down = Double.MAX_VALUE;
-    for (int workers : WORKERS) {
-      up = Math.min(up, copy(port, workers, folder + "/local/gen-*/shard-*", "s3://bucket/copy/"));
-      down = Math.min(down, copy(port, workers, "s3://bucket/copy/*", folder + "/fetched/"));
+    for (String settings : SETTINGS) {
+      up = Math.min(up, copy(port, settings, folder + "/local/gen-*/shard-*", "s3://bucket/copy/"));
+      down = Math.min(down, copy(port, settings, "s3://bucket/copy/*", folder + "/fetched/"));
       Folders.delete(folder.resolve("fetched"));
       client(port, List.of(s5cmd, "rm", "s3://bucket/*"));
     }
@@ -101,10 +105,13 @@ final class BucketSuite {
     HostMemory.row("  extra host memory", ours[2]).print();
   }
 
-  private double copy(int port, int workers, String from, String to) throws Exception {
+  /** Less the time that the program takes to start. */
+  private double copy(int port, String settings, String from, String to) throws Exception {
     List<String> command = new ArrayList<>(List.of(s5cmd, "--log", "error"));
-    command.addAll(List.of("--numworkers", "" + workers, "cp", from, to));
-    return Timing.seconds(() -> client(port, command));
+    command.addAll(List.of(settings.split(" ", -1)));
+    command.addAll(List.of(from, to));
+    return Timing.seconds(() -> client(port, command))
+        - Timing.seconds(() -> client(port, List.of(s5cmd, "version")));
   }
 
   private static String client(int port, List<String> command) throws Exception {
@@ -117,7 +124,7 @@ final class BucketSuite {
     return Machine.output(process);
   }
 
-  /** Prints the seconds of a save and of a restore, each the better of two, and the MiB taken. */
+  /** Prints the seconds of a save and of a restore, each the best of three, and the MiB taken. */
   static final class Client {
     private Client() {}
 
@@ -127,7 +134,7 @@ final class BucketSuite {
       try (GpuRuntime gpu = GpuRuntime.open();
           Tensors tensors = Tensors.create(gpu, Shape.EQUAL, Long.parseLong(args[0]));
           HostMemory memory = HostMemory.watch()) {
-        for (int run = 0; run < WORKERS.length; run++) {
+        for (int run = 0; run < SETTINGS.size(); run++) {
           Location bucket = Location.of("s3://bucket/run-" + run);
           save = Math.min(save, Timing.seconds(() -> gpu.checkpoint(bucket)));
           tensors.drop();

@@ -49,9 +49,9 @@ final class OverlapSuite {
       double fingerprints = suite.fingerprints();
       suite
           .lost("room on the device", CheckpointOptions.builder().build(), SnapshotTier.DEVICE)
-          .note("a fingerprint pass takes " + Row.figure(fingerprints * 1e3))
-          .beside("bare CUDA and that pass", (bare.get(0) + fingerprints) * 1e3)
-          .atMost(1)
+          .atMost(5)
+          .note("the cut of an unchanged scope takes " + Row.figure(fingerprints * 1e3))
+          .beside("bare CUDA, which takes no fingerprints", bare.get(0) * 1e3)
           .print();
       gpu.reservePinned(bytes + bytes / 32);
       CheckpointOptions noRoom = CheckpointOptions.builder().deviceSnapshotLimit(0).build();
@@ -63,7 +63,7 @@ final class OverlapSuite {
     }
   }
 
-  /** That is all that a checkpoint of an unchanged scope holds work for. */
+  /** Nearly all of the cut of an unchanged scope is its fingerprints. */
   private double fingerprints() throws Exception {
     gpu.checkpoint(directory);
     return Timing.warmMedian(

@@ -1,5 +1,7 @@
 package io.ctxpool.bench;
 
+import static java.nio.charset.StandardCharsets.US_ASCII;
+
 import java.io.IOException;
 import java.net.InetAddress;
 import java.net.InetSocketAddress;
@@ -7,10 +9,12 @@ import java.nio.ByteBuffer;
 import java.nio.channels.ServerSocketChannel;
 import java.nio.channels.SocketChannel;
 import java.time.Duration;
-import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.regex.Pattern;
 
 /** A proxy on loopback that delays each HTTP/1 request, and not its data. */
 final class SlowLink implements AutoCloseable {
+  private static final Pattern REQUEST = Pattern.compile("(GET|PUT|POST|HEAD|DELETE) /");
+
   private final ServerSocketChannel listener = ServerSocketChannel.open();
   private final InetSocketAddress server;
   private final Duration delay;
@@ -37,24 +41,28 @@ final class SlowLink implements AutoCloseable {
       SocketChannel upstream = SocketChannel.open(server);
       client.socket().setTcpNoDelay(true);
       upstream.socket().setTcpNoDelay(true);
-      // Whatever a client sends after a reply begins its next request.
-      AtomicBoolean answered = new AtomicBoolean(true);
-      Timing.Work wait = () -> Thread.sleep(answered.getAndSet(false) ? delay.toMillis() : 0);
-      inBackground(() -> pump(client, upstream, wait));
-      inBackground(() -> pump(upstream, client, () -> answered.set(true)));
+      inBackground(() -> pump(client, upstream));
+      inBackground(() -> pump(upstream, client));
     }
   }
 
-  private static void pump(SocketChannel from, SocketChannel to, Timing.Work beforeEach)
-      throws Exception {
+  private void pump(SocketChannel from, SocketChannel to) throws Exception {
     try (from;
         to) {
       ByteBuffer piece = ByteBuffer.allocateDirect(256 << 10);
       while (from.read(piece.clear()) >= 0) {
-        beforeEach.run();
-        to.write(piece.flip());
+        if (startsRequest(piece.flip())) {
+          Thread.sleep(delay.toMillis());
+        }
+        to.write(piece);
       }
     }
+  }
+
+  /** A client waits for each reply, so a request's first line comes at the front of a read. */
+  private static boolean startsRequest(ByteBuffer piece) {
+    String front = US_ASCII.decode(piece.slice(0, Math.min(8, piece.limit()))).toString();
+    return REQUEST.matcher(front).lookingAt();
   }
 
   private static void inBackground(Timing.Work work) {
