@@ -30,6 +30,8 @@ use crate::store::shard::Stored;
 struct Save {
     /// The snapshot's copies, if they are still to be made.
     overlap: Option<Overlap>,
+    /// The application's objects. Dropping one may write a buffer, so it has to come after those copies.
+    owners: Option<Box<dyn Send + Sync>>,
     snapshot: Option<Snapshot>,
     writer: Box<dyn Writer>,
     engine: Arc<Engine>,
@@ -247,6 +249,7 @@ impl Save {
             tier: snapshot.tier(&gathers),
             checks: overlap.as_ref().is_some_and(|it| it.exposure == Exposure::Declared),
             overlap,
+            owners: None,
             parked: quiesced.is_parked(),
             snapshot: Some(snapshot),
             writer,
@@ -266,6 +269,7 @@ impl Save {
             save.write(&live)?;
         }
         drop(quiesced);
+        save.owners = Some(Box::new(owners));
         save.stall = asked.elapsed();
         log::debug!(
             "a checkpoint began its cut after {:.1?}; from then, it had the scope still at {still:.1?}, \
@@ -301,6 +305,7 @@ impl Save {
 
     fn finish(mut self) -> Result<CheckpointResult> {
         self.overlap.take().map_or(Ok(()), Overlap::copy)?;
+        self.owners = None;
         let slots = &self.base.layout.slots;
         let left: Vec<_> =
             (0..self.changed.len()).filter(|&at| slots[self.changed[at]].stored.is_none()).collect();

@@ -10,7 +10,7 @@ use crate::backend::Library;
 use crate::context::{Submit, check_writable};
 use crate::error::{Result, ensure, err};
 use crate::gate::Touch;
-use crate::memory::{Buffer, Use, lend};
+use crate::memory::{Buffer, Use, lend_again};
 use crate::stream::Stream;
 
 /// What an interop block may hand to other CUDA libraries. None of it is valid after the block.
@@ -57,7 +57,7 @@ impl Handles {
             check_writable(&self.touch, buffer)?;
         }
         let uses: Vec<Use> = buffers.iter().map(|buffer| buffer.write()).collect();
-        lend(&self.stream, &uses, || Ok(()))
+        lend_again(&self.stream, &uses)
     }
 }
 

@@ -49,7 +49,7 @@ pub(crate) use ladder::Loan;
 pub(crate) use limits::Limits;
 pub(crate) use mapping::{Mapping, available_memory};
 pub(crate) use names::{Frozen, Names};
-pub(crate) use ordering::{Use, lend, submit};
+pub(crate) use ordering::{Use, lend, lend_again, submit};
 pub(crate) use parking::{Placement, Transit};
 pub use peer::PeerAccess;
 pub use pinned::PinnedBuffer;

@@ -155,7 +155,7 @@ pub(crate) fn submit<T>(
 ) -> Result<T> {
     let uses = distinct(uses);
     let _guards: SmallVec<[SubmitGuard; 4]> = uses.iter().map(lock_for_submit).collect();
-    order(stream, &uses, enqueue)
+    order(stream, &uses, pin_regions(&uses)?, enqueue)
 }
 
 /// [`submit`] for the application's own code, which may run for long and make calls, so takes no submit locks.
@@ -164,7 +164,13 @@ pub(crate) fn lend<T>(
     uses: &[Use<'_>],
     block: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    order(stream, &distinct(uses), block)
+    order(stream, &distinct(uses), pin_regions(uses)?, block)
+}
+
+/// Orders further uses from inside a block that has the same memory, and so keeps its regions where they are.
+pub(crate) fn lend_again(stream: &Arc<Stream>, uses: &[Use<'_>]) -> Result<()> {
+    let pins = regions_of(uses).into_iter().filter_map(Region::pin_to_read).collect();
+    order(stream, &distinct(uses), pins, || Ok(()))
 }
 
 /// Runs `access` on the host once the device's conflicting work has finished. `wait` waits for marks.
@@ -186,7 +192,12 @@ pub(super) fn on_host<T>(
     }
 }
 
-fn order<T>(stream: &Arc<Stream>, uses: &[Use<'_>], enqueue: impl FnOnce() -> Result<T>) -> Result<T> {
+fn order<T>(
+    stream: &Arc<Stream>,
+    uses: &[Use<'_>],
+    pins: SmallVec<[Pin; 1]>,
+    enqueue: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     /// Marks the end of the uses even after an error or a panic, since some work may be on the stream.
     struct Open<'a> {
         stream: &'a Arc<Stream>,
@@ -206,7 +217,7 @@ fn order<T>(stream: &Arc<Stream>, uses: &[Use<'_>], enqueue: impl FnOnce() -> Re
             }
         }
     }
-    let mut open = Open { stream, uses: SmallVec::new(), pins: pin_regions(uses)?, ordered: false };
+    let mut open = Open { stream, uses: SmallVec::new(), pins, ordered: false };
     let mut before = Marks::default();
     for &usage in uses {
         open.uses.push(ActiveUse::begin(usage, Some(stream), &mut before)?);
@@ -216,15 +227,21 @@ fn order<T>(stream: &Arc<Stream>, uses: &[Use<'_>], enqueue: impl FnOnce() -> Re
     enqueue()
 }
 
+#[inline]
+fn regions_of<'a>(uses: &[Use<'a>]) -> SmallVec<[&'a Arc<Region>; 4]> {
+    let mut regions: SmallVec<[_; 4]> = uses.iter().filter_map(Use::region).collect();
+    regions.sort_unstable_by_key(|region| region.id);
+    regions.dedup_by_key(|region| region.id);
+    regions
+}
+
 /// Pins the regions of the buffers that are in one.
 #[inline]
 fn pin_regions(uses: &[Use<'_>]) -> Result<SmallVec<[Pin; 1]>> {
-    let mut regions: SmallVec<[&Arc<Region>; 4]> = uses.iter().filter_map(Use::region).collect();
+    let regions = regions_of(uses);
     if regions.is_empty() {
         return Ok(SmallVec::new());
     }
-    regions.sort_unstable_by_key(|region| region.id);
-    regions.dedup_by_key(|region| region.id);
     // A closed buffer is no reason to wake anything.
     let closed = || uses.iter().find_map(|usage| usage.memory.check_open().err());
     Region::pin_all(regions.iter().copied()).map_err(|evicted| closed().unwrap_or(evicted))

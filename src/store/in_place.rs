@@ -45,9 +45,12 @@ pub(super) fn reveal(root: &Path, number: u64) -> Outcome<()> {
     fs::remove_file(&mark(root, number))
 }
 
-/// Deletes a hidden generation, and then its mark.
+/// Deletes a hidden generation, and then its mark, unless someone else's file keeps its directory there.
 pub(super) fn clear(root: &Path, number: u64) -> Outcome<()> {
     sweep::try_to_remove(&generation_path(root, number))?;
     fs::sync_dir(root)?;
-    reveal(root, number)
+    match fs::if_present(fs::stat(&generation_path(root, number)))? {
+        Some(_) => Ok(()),
+        None => reveal(root, number),
+    }
 }

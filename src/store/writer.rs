@@ -117,7 +117,7 @@ impl FolderWriter {
                 in_place::clear(root, hidden)?;
             }
         }
-        if self.is_in_place {
+        if self.is_in_place && !in_place::is_hidden(root, *number) {
             ensure!(
                 fs::stat(&self.pending).is_err(),
                 Checkpoint,
@@ -185,11 +185,15 @@ impl Writer for FolderWriter {
     }
 
     fn rehearse(&self) -> Result<()> {
+        if self.is_in_place {
+            // Not under the next generation's name, which the writer that this one replaces may be committing.
+            let probe = self.next.root.join(format!("{PENDING}{:032x}", self.next.id));
+            fs::create_dirs(&probe, self.next.access)?;
+            File::create(&probe.join(KEEP), self.next.access)?;
+            return Ok(sweep::try_to_remove(&probe)?);
+        }
         self.make_pending()?;
         self.keep()?;
-        if self.is_in_place {
-            return Ok(in_place::clear(&self.next.root, self.next.number)?);
-        }
         let trash = self.next.root.join(format!("{TRASH}{:032x}", self.next.id));
         self.rename_pending(&trash).map(|()| sweep::remove(&trash))
     }
@@ -267,8 +271,10 @@ impl Writer for FolderWriter {
         }
         last_word()?;
         let path = generation_path(&self.next.root, self.next.number);
+        // A mounted bucket may grant every machine its own lock.
+        let is_alone = self.lock.is_some() && !self.is_in_place;
         ensure!(
-            self.lock.is_some() || claimant(&self.next.root).is_none_or(|it| it == contents.manifest.writer),
+            is_alone || claimant(&self.next.root).is_none_or(|it| it == contents.manifest.writer),
             Checkpoint,
             "a newer writer has claimed {} during this save",
             self.next.root.display()

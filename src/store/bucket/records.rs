@@ -1,6 +1,7 @@
 //! Small objects that are written once, for those who keep records of their own beside their checkpoints.
 
 use std::io::ErrorKind;
+use std::time::Duration;
 
 use object_store::PutMode;
 
@@ -10,6 +11,7 @@ use crate::store::fs::if_present;
 use crate::store::url::Url;
 
 const MAX_BYTES: u64 = 16 << 20;
+const TRIES: u32 = 7;
 
 /// The objects directly under a URL.
 pub(crate) struct Records {
@@ -35,10 +37,23 @@ impl Records {
 
     /// False if there is one already, which may be this one if a reply was lost.
     pub fn create(&self, name: &str, text: String) -> Result<bool> {
-        match self.client.put_if(&self.folder.join(name), text.into_bytes(), PutMode::Create) {
-            Ok(_) => Ok(true),
-            Err(failure) if failure.kind() == ErrorKind::AlreadyExists => Ok(false),
-            Err(failure) => Err(failure.into()),
+        let mut tries = 0;
+        loop {
+            let Err(failure) =
+                self.client.put_if(&self.folder.join(name), text.clone().into(), PutMode::Create)
+            else {
+                return Ok(true);
+            };
+            // S3 answers alike where two puts cross, and perhaps neither lands.
+            let is_refused = failure.kind() == ErrorKind::AlreadyExists;
+            if is_refused && self.read(name)?.is_some() {
+                return Ok(false);
+            }
+            tries += 1;
+            if !is_refused || tries == TRIES {
+                return Err(failure.into());
+            }
+            std::thread::sleep(Duration::from_millis(rand::random_range(0..20 << tries)));
         }
     }
 

@@ -110,6 +110,40 @@ fn without_locks_a_writer_that_is_overtaken_does_not_commit() {
 }
 
 #[test]
+fn a_replacement_that_registers_leaves_a_generation_in_flight_alone() {
+    let (old, directory) = (Rig::on(Backend::Host), Arc::new(in_memory()));
+    save(&old, &directory, 1).unwrap();
+    let (new, there) = (restored(&directory).0, directory.clone());
+    let _mount = inject(directory.path(), move |action, path| {
+        if action == "write" && path.ends_with("manifest.json") {
+            let before = entries(path.parent().unwrap());
+            new.checkpoint_every(&*there, HOUR, &CheckpointOptions::new()).unwrap().stop();
+            assert_eq!(entries(path.parent().unwrap()), before);
+        }
+        gcsfuse(action, path).or(lustre(action, path)).map(Error::from_raw_os_error).map_or(Ok(()), Err)
+    });
+    assert_fails(save(&old, &directory, 2), ErrorKind::Checkpoint, "a newer writer");
+    assert_eq!(restored(&directory).1, 1);
+}
+
+#[test]
+fn a_strangers_file_in_a_failed_generation_does_not_commit_it() {
+    let (rig, directory) = (Rig::on(Backend::Host), in_memory());
+    save(&rig, &directory, 1).unwrap();
+    let full = mount(&directory, |action, path| {
+        gcsfuse(action, path)
+            .or((action == "write" && path.ends_with("manifest.json")).then_some(libc::ENOSPC))
+    });
+    save(&rig, &directory, 2).unwrap_err();
+    std::fs::write(directory.path().join("gen-00000002/.fuse_hidden0001"), "").unwrap();
+    save(&rig, &directory, 2).unwrap_err();
+    drop(full);
+    let _mount = mount(&directory, gcsfuse);
+    assert_eq!(restored(&directory).1, 1);
+    assert_eq!((save(&rig, &directory, 3).unwrap(), restored(&directory).1), (2, 3));
+}
+
+#[test]
 fn a_mount_that_cannot_commit_is_refused_at_registration() {
     let cannot_rename: Mount = |action, _| (action == "rename").then_some(libc::EXDEV);
     let cannot_delete: Mount =

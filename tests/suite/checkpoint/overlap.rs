@@ -194,3 +194,62 @@ fn a_broken_promise_is_never_saved(backend: Backend) {
     rig.restore(&folder).unwrap();
     rig.expect("w", &noise(2, 8 * MIB));
 }
+
+#[test]
+fn a_checkpoint_that_waits_is_taken_again_after_a_broken_promise() {
+    let (rig, folder) = (Rig::on(Backend::Host), in_memory());
+    let kept = rig.put("w", &[1; 100]).retain_for_interop().unwrap();
+    rig.faults.hold("copy");
+    let copies = rig.faults.calls_to("copy");
+    std::thread::scope(|threads| {
+        let saving = threads.spawn(|| rig.checkpoint(&folder).unwrap());
+        eventually(|| rig.faults.calls_to("copy") > copies);
+        poke(&rig, &rig.lease(0), kept.address());
+        rig.faults.heal();
+        assert_eq!(saving.join().unwrap().generation, 1);
+    });
+    assert_eq!(rig.faults.calls_to("fingerprint"), 2);
+    rig.put("w", &[0; 100]);
+    rig.restore(&folder).unwrap();
+    rig.expect("w", &[&[7; 4][..], &[1; 96]].concat());
+}
+
+#[test]
+fn state_that_the_checkpoint_drops_last_may_write_a_buffer() {
+    struct Tidy(Arc<Rig>);
+    impl Checkpointable for Tidy {
+        fn save(&self) -> Result<Vec<u8>> {
+            std::thread::scope(|threads| threads.spawn(|| self.0.unregister("tidy")).join().unwrap())?;
+            Ok(Vec::new())
+        }
+
+        fn restore(&self, _: &[u8]) -> Result<()> {
+            Ok(())
+        }
+    }
+    impl Drop for Tidy {
+        fn drop(&mut self) {
+            self.0.lease(0).zero(&self.0.buffer("w").unwrap()).unwrap();
+        }
+    }
+    let (rig, folder) = (Arc::new(Rig::on(Backend::Host)), in_memory());
+    rig.put("w", &[1; 100]);
+    rig.register("tidy", Arc::new(Tidy(rig.clone()))).unwrap();
+    rig.checkpoint(&folder).unwrap();
+    rig.expect("w", &[0; 100]);
+    rig.restore(&folder).unwrap();
+    rig.expect("w", &[1; 100]);
+}
+
+#[test]
+fn a_block_may_start_writing_while_its_scope_is_waiting_to_leave() {
+    let rig = Rig::on(Backend::Host);
+    let scope = rig.scope_with("m", &ScopeOptions::new().evictable(true)).unwrap();
+    let buffer = rig.put("m/w", &[1]);
+    let leaving = rig.lease(0).interop(&[&buffer], &[], |lent| {
+        let leaving = std::thread::scope(|threads| threads.spawn(|| scope.evict()).join().unwrap())?;
+        std::thread::sleep(Duration::from_millis(50));
+        lent.start_writing(&[&buffer]).map(|()| leaving)
+    });
+    leaving.unwrap().wait().unwrap();
+}

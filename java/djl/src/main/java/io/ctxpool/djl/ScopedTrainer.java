@@ -507,7 +507,7 @@ public final class ScopedTrainer extends Trainer {
       boolean whole = false;
       try {
         if (isBatch) {
-          block(state.buffers(), state.untrained(), lent -> readThenWrite(lent, code));
+          block(state.buffers(), state.runningFigures(), lent -> readThenWrite(lent, code));
         } else {
           block(List.of(), state.buffers(), lent -> code.run());
         }

@@ -63,9 +63,15 @@ final class TrainingState implements Checkpointable {
     return buffers;
   }
 
-  /** Those that no optimizer updates, such as a batch norm's figures, which a forward pass does. */
-  List<DeviceBuffer> untrained() {
-    return parameters.stream().filter(it -> !it.isTrained()).map(ScopedParameter::buffer).toList();
+  /**
+   * What a forward pass may write, such as a batch norm's figures. TorchScript does not tell those
+   * from frozen weights, but they are small.
+   */
+  List<DeviceBuffer> runningFigures() {
+    return parameters.stream()
+        .filter(it -> !it.isTrained() && it.buffer().sizeBytes() < 512 << 10)
+        .map(ScopedParameter::buffer)
+        .toList();
   }
 
   /** Moves the parameters into the scope. Any that are there already replace the model's values. */

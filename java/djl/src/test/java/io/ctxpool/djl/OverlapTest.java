@@ -1,13 +1,21 @@
 package io.ctxpool.djl;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
 
+import ai.djl.Model;
 import ai.djl.ndarray.NDArray;
+import ai.djl.nn.core.Linear;
 import ai.djl.training.EasyTrain;
+import ai.djl.training.TrainingConfig;
+import ai.djl.training.dataset.Dataset;
 import io.ctxpool.CheckpointOptions;
 import io.ctxpool.CheckpointResult;
 import io.ctxpool.DType;
+import io.ctxpool.GpuRuntime;
+import io.ctxpool.HeldCopies;
+import io.ctxpool.Scope;
 import io.ctxpool.djl.TrainingRun.Method;
 import java.nio.file.Path;
 import java.util.Map;
@@ -37,6 +45,37 @@ class OverlapTest extends DjlFixture {
                 run.trainer.step();
               });
         });
+  }
+
+  @Test
+  void theForwardAndBackwardPassesDoNotWaitForIt() throws Exception {
+    try (GpuRuntime faulty = HeldCopies.open(GpuRuntime.builder().devices(0));
+        Model model = Model.newInstance("model", device)) {
+      model.setBlock(Linear.builder().setUnits(4).build());
+      Scope scope = faulty.scope("run");
+      TrainingConfig config = TrainingRun.config(device, Method.ADAM.optimizer(0));
+      try (ScopedTrainer trainer =
+          ScopedTrainer.open(scope, faulty.limitedPool(1, 1), model, config)) {
+        trainer.initialize(TrainingRun.INPUT);
+        Dataset data = TrainingRun.data(model.getNDManager(), /* random= */ false);
+        trainer.fit(1, data, null);
+        scope.checkpoint(dir);
+        trainer.fit(2, data, null);
+        scope.allocate("too large to copy under the cut", 0, DType.U8, 8 << 20);
+        try (HeldCopies held = new HeldCopies(faulty)) {
+          CompletableFuture<CheckpointResult> saved = scope.checkpointAsync(dir);
+          trainer.nextBatch(
+              data,
+              batch -> {
+                EasyTrain.trainBatch(trainer, batch);
+                assertFalse(saved.isDone());
+                held.close();
+                trainer.step();
+              });
+          saved.join();
+        }
+      }
+    }
   }
 
   private interface Step {

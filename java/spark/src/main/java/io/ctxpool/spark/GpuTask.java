@@ -152,7 +152,10 @@ public final class GpuTask {
     return resume(new SetDirectory(directory));
   }
 
-  /** As {@link #resume(Path)}, in a folder or an object store. */
+  /**
+   * As {@link #resume(Path)}, in a folder or an object store. Give a folder's absolute path: a
+   * location takes any other as under the executor's own working directory.
+   */
   public StageCheckpoints resume(Location directory) {
     return resume(new SetDirectory(directory));
   }
