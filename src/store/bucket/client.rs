@@ -130,7 +130,7 @@ impl Client {
         run("write", url, async |key| self.bulk.put_multipart(key).await)
     }
 
-    pub fn put(&self, url: &Url, data: Vec<u8>) -> Outcome<Stamp> {
+    pub fn put(&self, url: &Url, data: Bytes) -> Outcome<Stamp> {
         let bytes = data.len() as u64;
         let put = run("write", url, async |key| self.bulk.put(key, data.into()).await)?;
         Ok(Stamp::of_object(bytes, put.e_tag.as_deref()))

@@ -209,7 +209,7 @@ impl Shards for BucketGeneration {
 
     fn mark_damaged(&self, file: &str) {
         let mark = format!("{}{file}", super::directory::DAMAGED);
-        if self.bucket.client.put(&self.bucket.object(&mark), Vec::new()).is_err() {
+        if self.bucket.client.put(&self.bucket.object(&mark), Default::default()).is_err() {
             remember_damage(self.bucket.url.to_path().join(mark));
         }
     }

@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
+use bytes::Bytes;
+use memmap2::{Advice, MmapMut};
 use object_store::WriteMultipart;
 use parking_lot::{Condvar, Mutex};
 
@@ -23,17 +25,39 @@ static UPLOAD_ENDED: Condvar = Condvar::new();
 pub(super) struct Upload {
     client: Client,
     url: Url,
-    data: Vec<u8>,
-    reserved: u64,
+    /// A mapping, since `malloc` would keep a freed shard's worth for each thread that has ever run.
+    data: MmapMut,
+    filled: usize,
+    _share: Share,
 }
 
-impl Upload {
-    /// Waits until there is room for `bytes`.
-    pub fn new(client: &Client, url: Url, bytes: u64) -> Upload {
+/// Bytes of [`UPLOAD_MEMORY`].
+struct Share(u64);
+
+impl Share {
+    fn wait_for(bytes: u64) -> Share {
         let mut held = IN_UPLOADS.lock();
         UPLOAD_ENDED.wait_while(&mut held, |held| *held > 0 && *held + bytes > UPLOAD_MEMORY);
         *held += bytes;
-        Upload { client: client.clone(), url, data: Vec::with_capacity(bytes as usize), reserved: bytes }
+        Share(bytes)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        *IN_UPLOADS.lock() -= self.0;
+        UPLOAD_ENDED.notify_all();
+    }
+}
+
+impl Upload {
+    /// Waits until there is room for `bytes`, which is the most that it may be given.
+    pub fn new(client: &Client, url: Url, bytes: u64) -> Outcome<Upload> {
+        let _share = Share::wait_for(bytes);
+        let data =
+            MmapMut::map_anon(bytes as usize).map_err(|it| Failure::new("write", url.to_path(), it))?;
+        let _ = data.advise(Advice::HugePage);
+        Ok(Upload { client: client.clone(), url, data, filled: 0, _share })
     }
 }
 
@@ -43,19 +67,13 @@ impl Sink for Upload {
     }
 
     fn append(&mut self, data: &[u8]) -> Outcome<()> {
-        self.data.extend_from_slice(data);
+        self.data[self.filled..][..data.len()].copy_from_slice(data);
+        self.filled += data.len();
         Ok(())
     }
 
-    fn close(mut self: Box<Self>) -> Result<Stamp> {
-        Ok(self.client.put(&self.url, std::mem::take(&mut self.data))?)
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        *IN_UPLOADS.lock() -= self.reserved;
-        UPLOAD_ENDED.notify_all();
+    fn close(self: Box<Self>) -> Result<Stamp> {
+        Ok(self.client.put(&self.url, Bytes::from_owner(self.data).slice(..self.filled))?)
     }
 }
 
@@ -116,7 +134,7 @@ pub(in crate::store) struct Download {
     url: Url,
     body: Body,
     /// What has arrived and not been read.
-    waiting: bytes::Bytes,
+    waiting: Bytes,
     position: u64,
     /// What the store calls this version of the object.
     pub tag: Option<String>,

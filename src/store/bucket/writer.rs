@@ -40,7 +40,7 @@ impl BucketWriter {
     }
 
     fn create(&self, name: &str, bytes: u64) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(Upload::new(&self.bucket.client, self.bucket.object(name), bytes)))
+        Ok(Box::new(Upload::new(&self.bucket.client, self.bucket.object(name), bytes)?))
     }
 
     /// Deletes nothing unless every manifest can be read, since any shard may be one that it needs.
