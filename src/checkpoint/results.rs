@@ -85,6 +85,8 @@ pub(crate) struct ProgressTracker {
 }
 
 impl ProgressTracker {
+    /// The first report is of this much at most, so that a listener hears that work has begun.
+    const FIRST: u64 = 2 << 20;
     const STEP: u64 = 16 << 20;
 
     pub fn new(control: &Control, gate: &Arc<Gate>, prefix: &Arc<str>, total: u64) -> ProgressTracker {
@@ -105,7 +107,11 @@ impl ProgressTracker {
         if self.control.progress.is_some() && bytes > 0 {
             let (done, reported) = &mut *self.counts.lock();
             *done += bytes as u64;
-            if *reported == 0 || *done == self.total || *done - *reported >= Self::STEP {
+            if *reported == 0 {
+                *reported = Self::FIRST.min(*done);
+                self.report(*reported);
+            }
+            if *done > *reported && (*done == self.total || *done - *reported >= Self::STEP) {
                 *reported = *done;
                 self.report(*done);
             }

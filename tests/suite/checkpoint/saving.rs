@@ -239,7 +239,7 @@ fn progress_climbs_to_the_total_and_the_manifest_describes_the_process() {
     let options = CheckpointOptions::new()
         .progress(move |it| sink.lock().unwrap().push((it.done_bytes, it.total_bytes)));
     rig.scope("s").unwrap().checkpoint_with(&directory, &options).unwrap();
-    assert_eq!(*seen.lock().unwrap(), [(4 << 20, 5 << 20), (5 << 20, 5 << 20)]);
+    assert_eq!(*seen.lock().unwrap(), [(2 << 20, 5 << 20), (5 << 20, 5 << 20)]);
 
     let found = inspect(&directory, None).unwrap();
     assert_eq!(
