@@ -48,6 +48,8 @@ natives! { NativePool;
         idle_timeout: Option<Duration>,
         affinity: i32,
         high_priority: bool,
+        overtaking: u64,
+        ageing: Option<Duration>,
     ) -> u64 {
         let [size, max_size, growth] =
             [count("a pool's size", size)?, count("a pool's maximum", max_size)?, count("a pool's growth", growth)?].map(|n| n as usize);
@@ -59,6 +61,7 @@ natives! { NativePool;
         };
         let priority = if high_priority { StreamPriority::High } else { StreamPriority::Normal };
         let options = options.name(name).growth(growth).or_timeouts(timeout, idle_timeout).affinity(affinity).priority(priority);
+        let options = ageing.into_iter().fold(options.overtaking(Duration::from_nanos(overtaking)), PoolOptions::ageing);
         Ok(POOLS.insert(hosted.runtime.pool(options)?))
     }
 
@@ -83,8 +86,8 @@ natives! { NativePool;
     }
 
     /// A token, or a ticket negated, or 0 if trying failed. `waiter` is woken when the ticket has an answer.
-    gated fn begin[env](pool: Arc<Pool>, owner: u64, device: i32, how: i32, scopes: Object, reserve: i64, timeout: u64, waiter: u64) -> i64 {
-        let mut options = AcquireOptions::new().reserve_bytes(count("a reservation", reserve)?);
+    gated fn begin[env](pool: Arc<Pool>, owner: u64, device: i32, how: i32, scopes: Object, reserve: i64, priority: i32, timeout: u64, waiter: u64) -> i64 {
+        let mut options = AcquireOptions::new().reserve_bytes(count("a reservation", reserve)?).priority(priority);
         if !scopes.is_null() {
             let handles = Vec::<i64>::from_java(env, scopes)?.into_iter();
             let scopes: Vec<Scope> = handles.map(|handle| SCOPES.get(handle as u64)).collect::<Result<_>>()?;

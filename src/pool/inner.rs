@@ -13,24 +13,27 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
+use super::options::MOST_PRIORITY;
+use super::overtaking::Head;
 use super::stripe::{PoolEntry, STRIPES, Stripe, stripe_of};
 use super::table::PoolTable;
 use super::{AcquireOptions, Affinity, PoolOptions, Pools, Token};
 use crate::context::DeviceContext;
-use crate::error::{Error, Result, err};
+use crate::error::{Error, Result, ensure, err};
 use crate::gate::{Caller, Gate, Touch, fresh_id};
 use crate::memory::{Device, Heap, ScopeSet, is_impatient, no_such_device};
-use crate::sync::Mutex;
+use crate::sync::{BriefLock, Mutex};
 
 pub(crate) struct PoolInner {
     pub id: u64,
     pub(super) this: Weak<PoolInner>,
     pub options: PoolOptions,
     pub(super) pools: Arc<Pools>,
-    pub(super) stripes: Box<[CachePadded<Mutex<Stripe>>]>,
+    pub(super) stripes: Box<[CachePadded<BriefLock<Stripe>>]>,
     pub(super) table: CachePadded<Mutex<PoolTable>>,
     /// How many wait for each device. Changed under the table's lock.
     pub(super) waiting: Box<[AtomicUsize]>,
+    pub(super) heads: Box<[CachePadded<Head>]>,
     pub(super) closed: AtomicBool,
     pub(super) reclaimed: AtomicU64,
     pub(super) timeouts: AtomicU64,
@@ -53,6 +56,7 @@ pub(crate) struct Request {
     /// Whoever asks is holding room already. Worked out only if the request has to queue.
     pub nested: bool,
     pub reserve: u64,
+    pub priority: i32,
     /// Made in an interop block, which a cut is waiting for.
     pub urgent: bool,
 }
@@ -71,13 +75,21 @@ impl Request {
             scopes: None,
             nested: false,
             reserve: 0,
+            priority: 0,
             urgent: false,
         }
     }
 
     pub fn with(self, options: &AcquireOptions) -> Request {
-        let AcquireOptions { sponsor, reserve, .. } = *options;
-        Request { sponsor, reserve, scopes: options.scopes.clone(), urgent: Gate::is_inside_call(), ..self }
+        let AcquireOptions { sponsor, reserve, priority, .. } = *options;
+        Request {
+            sponsor,
+            reserve,
+            priority,
+            scopes: options.scopes.clone(),
+            urgent: Gate::is_inside_call(),
+            ..self
+        }
     }
 
     #[inline]
@@ -99,6 +111,11 @@ impl Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Ticket(pub u64);
 
+enum Lacking {
+    Context,
+    Other,
+}
+
 pub(crate) enum Attempt {
     Granted(Token),
     Queued(Ticket),
@@ -112,6 +129,7 @@ impl PoolInner {
             stripes: (0..STRIPES).map(|_| CachePadded::default()).collect(),
             table: CachePadded::new(Mutex::new(PoolTable::new(&pools, &options))),
             waiting: pools.devices.iter().map(|_| AtomicUsize::new(0)).collect(),
+            heads: pools.devices.iter().map(|_| CachePadded::default()).collect(),
             closed: AtomicBool::new(false),
             reclaimed: AtomicU64::new(0),
             timeouts: AtomicU64::new(0),
@@ -171,29 +189,56 @@ impl PoolInner {
         chosen.unwrap_or(0)
     }
 
-    /// Grants a request that needs no waiting, no growth and no reservation, with one uncontended lock. The lease
-    /// takes over the request's scopes.
+    /// Grants a request that needs no waiting, no growth and no reservation. That takes one uncontended lock if its
+    /// stripe has a context for it. The lease takes over the request's scopes.
     #[inline]
     pub fn try_quick(&self, request: &mut Request) -> Option<Token> {
         let waiting = self.waiting.get(request.device)?;
-        if request.reserve > 0 || self.pools.gate.poison().is_set(request.device) {
+        if request.reserve > 0 || request.priority != 0 || self.pools.gate.poison().is_set(request.device) {
             return None;
         }
-        let mut stripe = self.stripes[stripe_of(request.owner)].lock();
+        match self.try_own_stripe(request) {
+            Err(Lacking::Context) if waiting.load(SeqCst) == 0 => self.try_other_stripes(request),
+            outcome => outcome.ok(),
+        }
+    }
+
+    #[inline]
+    fn try_own_stripe(&self, request: &mut Request) -> Result<Token, Lacking> {
+        let (device, mut stripe) = (request.device, self.stripes[stripe_of(request.owner)].lock());
         if !self.pools.gate.admits_anyone(request.touch()) || self.is_closed() {
-            return None;
+            return Err(Lacking::Other);
         }
-        let held = stripe.held_by(request.owner, request.device);
-        let entry = held.or_else(|| stripe.idle_on(request.device).filter(|_| waiting.load(SeqCst) == 0))?;
-        let scopes = request.scopes.take().map(|scopes| scopes.lease(false, false, true)).transpose();
-        let scopes = scopes.map_err(|refused| request.scopes = Some(refused)).ok()?;
-        Some(stripe.grant(entry, request, scopes, self.pools.now()))
+        let is_next = |_: &usize| self.waiting[device].load(SeqCst) == 0 || self.may_overtake(device);
+        let entry = stripe.held_by(request.owner, device).or_else(|| stripe.idle_on(device).filter(is_next));
+        let entry = entry.ok_or(Lacking::Context)?;
+        match request.scopes.take().map(|scopes| scopes.lease(false, false, true)).transpose() {
+            Ok(scopes) => Ok(stripe.grant(entry, request, scopes, self.pools.now())),
+            Err(refused) => {
+                request.scopes = Some(refused);
+                Err(Lacking::Other)
+            }
+        }
+    }
+
+    fn try_other_stripes(&self, request: &mut Request) -> Option<Token> {
+        let mut table = self.table.lock();
+        let contexts = &mut table.per_device[request.device];
+        let entry = contexts.waiters.is_empty().then(|| self.take_idle(contexts, request.device))??;
+        self.move_to(contexts, entry, stripe_of(request.owner));
+        self.try_own_stripe(request).ok()
     }
 
     /// Grants a request, or queues it. `waker` is woken when its ticket has an answer, which is a timeout
     /// error if it is still queued a little after `timeout`.
     pub fn begin(&self, mut request: Request, timeout: Duration, waker: Waker) -> Result<Attempt> {
         self.check_usable(request.device)?;
+        ensure!(
+            (-MOST_PRIORITY..=MOST_PRIORITY).contains(&request.priority),
+            InvalidArgument,
+            "an acquire's priority is from -{MOST_PRIORITY} to {MOST_PRIORITY}, not {}",
+            request.priority
+        );
         self.heap(request.device).check_may_reserve(request.reserve)?;
         if let Some(token) = self.try_quick(&mut request) {
             return Ok(Attempt::Granted(token));
@@ -219,7 +264,13 @@ impl PoolInner {
     pub fn try_now(&self, request: Request) -> Result<Option<Token>> {
         match self.begin(request, Duration::MAX, Waker::noop().clone())? {
             Attempt::Granted(token) => Ok(Some(token)),
-            Attempt::Queued(ticket) => self.withdraw(ticket).ok().transpose(),
+            Attempt::Queued(ticket) => {
+                // Joining the queue may only have nudged a waiter that cannot use a context yet.
+                if self.allows_overtaking() {
+                    self.serve(ticket.device(), false);
+                }
+                self.withdraw(ticket).ok().transpose()
+            }
         }
     }
 
@@ -254,7 +305,7 @@ impl PoolInner {
             self.heap(device).end_reservation(reserved);
             self.pools.open().iter().for_each(|inner| inner.serve(device, false));
         } else if self.waiting[device].load(SeqCst) > 0 {
-            self.serve(device, false);
+            self.offer(device);
         }
         true
     }

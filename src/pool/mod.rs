@@ -9,7 +9,8 @@
 //!   stripe only under this lock.
 //!
 //! A waiter is counted before the stripes are searched for it, and a release reads that count after it has
-//! made its context idle. So either the search finds the context or the release finds the waiter.
+//! made its context idle. So either the search finds the context or the release finds the waiter. A pool may allow
+//! [`overtaking`].
 
 mod api;
 mod context;
@@ -17,6 +18,7 @@ mod inner;
 #[cfg(test)]
 mod model;
 mod options;
+mod overtaking;
 mod owner;
 mod report;
 mod room;
@@ -94,6 +96,11 @@ impl Pools {
     #[inline]
     fn now(&self) -> u64 {
         self.clock.load(Relaxed)
+    }
+
+    /// The real clock.
+    fn micros(&self) -> u64 {
+        self.started.elapsed().as_micros() as u64
     }
 
     fn age(&self, stamp: u64) -> Duration {

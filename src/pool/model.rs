@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use shuttle::thread;
 
-use super::{Attempt, Pool, PoolInner, PoolOptions, Pools, Request, Token};
+use super::{Attempt, Pool, PoolInner, PoolOptions, Pools, Request, Ticket, Token};
 use crate::backend::{self, Backend, Selection};
 use crate::error::ErrorKind;
 use crate::gate::{Embedder, Gate};
@@ -25,16 +25,23 @@ impl Wake for Flag {
     }
 }
 
-/// Runs a scenario, each time on a new pool of one context. Nothing ticks, so a lost wake-up stays lost.
-fn explore(scenario: impl Fn(&Arc<PoolInner>) + Send + Sync + 'static) {
+/// Runs a scenario on pools of one context, with strict order and with overtaking.
+fn explore(scenario: impl Fn(&Arc<PoolInner>) + Clone + Send + Sync + 'static) {
+    [Duration::ZERO, Duration::MAX]
+        .into_iter()
+        .for_each(|overtaking| explore_on(1, overtaking, scenario.clone()));
+}
+
+/// Each time on a new pool. Nothing ticks, so a lost wake-up stays lost.
+fn explore_on(size: usize, overtaking: Duration, scenario: impl Fn(&Arc<PoolInner>) + Send + Sync + 'static) {
     let driver = backend::open(&Selection { backend: Backend::Host, ..Selection::default() }).unwrap();
     let gate = Gate::new(driver.clone(), Arc::new(Quiet));
     let pools = Pools::new(gate.clone(), Memory::new(driver, gate, Limits::default()).devices);
-    let is_at_rest = |pool: &Pool| {
+    let is_at_rest = move |pool: &Pool| {
         let stats = pool.stats();
-        assert_eq!((stats.total, stats.idle, stats.waiting), (1, 1, 0));
+        assert_eq!((stats.total, stats.idle, stats.waiting), (size, size, 0));
     };
-    let pool = move || pools.create(PoolOptions::limited(1, 1)).unwrap();
+    let pool = move || pools.create(PoolOptions::limited(size, size).overtaking(overtaking)).unwrap();
     crate::sync::model::explore(1500, pool, move |pool| scenario(pool.inner()), is_at_rest);
 }
 
@@ -46,11 +53,18 @@ fn ask(inner: &PoolInner, owner: u64) -> (Attempt, Arc<Flag>) {
 fn wait(inner: &PoolInner, owner: u64) -> Token {
     match ask(inner, owner) {
         (Attempt::Granted(token), _) => token,
-        (Attempt::Queued(ticket), flag) => {
-            while !flag.0.load(SeqCst) {
-                thread::yield_now();
-            }
-            inner.poll(ticket, None).expect("woken with no answer").unwrap()
+        (Attempt::Queued(ticket), flag) => collect(inner, ticket, &flag),
+    }
+}
+
+fn collect(inner: &PoolInner, ticket: Ticket, flag: &Flag) -> Token {
+    loop {
+        while !flag.0.swap(false, SeqCst) {
+            thread::yield_now();
+        }
+        match inner.poll(ticket, None) {
+            Some(answer) => return answer.unwrap(),
+            None => assert!(inner.allows_overtaking(), "woken with no answer"),
         }
     }
 }
@@ -79,7 +93,8 @@ fn a_release_that_races_a_timeout_reaches_that_waiter_or_the_next() {
         };
         (0..shuttle::rand::Rng::gen_range(&mut shuttle::rand::thread_rng(), 0..8))
             .for_each(|_| thread::yield_now());
-        match inner.withdraw(ticket) {
+        // It may have been nudged, and looks once.
+        match inner.poll(ticket, None).map_or_else(|| inner.withdraw(ticket), Ok) {
             Ok(answer) => {
                 seen[0].fetch_add(1, SeqCst);
                 use_alone(inner, answer.unwrap(), &holders);
@@ -115,5 +130,46 @@ fn a_cancelled_wait_gives_back_what_it_was_handed() {
         inner.cancel(ticket);
         releaser.join().unwrap();
         assert_eq!(inner.give_up(ticket).unwrap_err().kind(), ErrorKind::InvalidState);
+    });
+}
+
+#[test]
+fn two_releases_reach_two_waiters_that_each_keep_their_context() {
+    for overtaking in [Duration::ZERO, Duration::MAX] {
+        explore_on(2, overtaking, |inner| {
+            let held = [1, 2].map(|owner| wait(inner, owner));
+            let waiters = [3, 4].map(|owner| {
+                let inner = inner.clone();
+                thread::spawn(move || wait(&inner, owner))
+            });
+            let releasers = held.map(|token| {
+                let inner = inner.clone();
+                thread::spawn(move || assert!(inner.release(token)))
+            });
+            releasers.into_iter().for_each(|thread| thread.join().unwrap());
+            let [first, second] = waiters.map(|thread| thread.join().unwrap());
+            assert_ne!(first.slot(), second.slot());
+            assert!(inner.release(first) && inner.release(second));
+        });
+    }
+}
+
+#[test]
+fn a_waiter_of_higher_priority_that_races_a_release_strands_nobody() {
+    explore(|inner| {
+        let (first, holders) = (wait(inner, 1), Arc::new(AtomicUsize::new(0)));
+        let waiters = [(2, -1), (3, 0), (4, 1)].map(|(owner, priority)| {
+            let (inner, holders, flag) = (inner.clone(), holders.clone(), Arc::<Flag>::default());
+            thread::spawn(move || {
+                let request = Request { priority, ..Request::lease(owner, owner, 0) };
+                let token = match inner.begin(request, Duration::MAX, Waker::from(flag.clone())).unwrap() {
+                    Attempt::Granted(token) => token,
+                    Attempt::Queued(ticket) => collect(&inner, ticket, &flag),
+                };
+                use_alone(&inner, token, &holders);
+            })
+        });
+        use_alone(inner, first, &holders);
+        waiters.into_iter().for_each(|thread| thread.join().unwrap());
     });
 }

@@ -10,6 +10,10 @@ use crate::memory::{ScopeSet, no_such_device};
 /// The most contexts that a pool can have on one device.
 const MOST_CONTEXTS: usize = 4096;
 
+/// An acquire's priority is at most this far from 0.
+pub(super) const MOST_PRIORITY: i32 = 8;
+const LONGEST_AGEING: Duration = Duration::from_secs(3600);
+
 /// Which device an owner gets when it names none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -36,6 +40,8 @@ pub struct PoolOptions {
     idle_timeout: Option<Duration>,
     pub(crate) affinity: Affinity,
     pub(crate) priority: StreamPriority,
+    pub(super) overtaking: Duration,
+    pub(super) ageing: Duration,
 }
 
 impl Default for PoolOptions {
@@ -57,6 +63,8 @@ impl PoolOptions {
             idle_timeout: None,
             affinity: Affinity::default(),
             priority: StreamPriority::default(),
+            overtaking: Duration::ZERO,
+            ageing: Duration::from_secs(1),
         }
     }
 
@@ -97,6 +105,17 @@ impl PoolOptions {
         PoolOptions { priority, ..self }
     }
 
+    /// Lets a running thread take its last context again, ahead of the waiters, until the first of them has been first
+    /// for this long. A millisecond suits. With zero, the default, order is strict.
+    pub fn overtaking(self, overtaking: Duration) -> Self {
+        PoolOptions { overtaking, ..self }
+    }
+
+    /// How much waiting one level of [priority](AcquireOptions::priority) is worth: a second by default, an hour at most.
+    pub fn ageing(self, ageing: Duration) -> Self {
+        PoolOptions { ageing, ..self }
+    }
+
     /// Fills in the timeouts that were not set.
     pub(crate) fn or_timeouts(self, acquire: Option<Duration>, idle: Option<Duration>) -> Self {
         PoolOptions { timeout: self.timeout.or(acquire), idle_timeout: self.idle_timeout.or(idle), ..self }
@@ -123,6 +142,12 @@ impl PoolOptions {
             "a pool's size, {size}, cannot exceed its maximum, {max_size}"
         );
         ensure!(self.growth > 0, InvalidArgument, "a pool's growth must be at least 1");
+        ensure!(
+            self.ageing <= LONGEST_AGEING,
+            InvalidArgument,
+            "a pool's ageing is at most an hour, not {:?}",
+            self.ageing
+        );
         match self.affinity {
             Affinity::Pinned(device) if device >= devices => Err(no_such_device(device, devices)),
             _ => Ok(()),
@@ -136,6 +161,7 @@ pub struct AcquireOptions {
     pub(crate) device: Option<usize>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) reserve: u64,
+    pub(crate) priority: i32,
     pub(crate) scopes: Option<Arc<ScopeSet>>,
     /// A caller whose open leases let this acquire through a cut that is waiting for them; or 0.
     pub(crate) sponsor: u64,
@@ -160,6 +186,12 @@ impl AcquireOptions {
     /// How long to wait, in place of the pool's timeout.
     pub fn timeout(self, timeout: Duration) -> Self {
         AcquireOptions { timeout: Some(timeout), ..self }
+    }
+
+    /// From -8 to 8, and 0 by default. It queues as if it had come one [`ageing`](PoolOptions::ageing) earlier for each
+    /// level, so it passes those of lower priority who have not waited that long.
+    pub fn priority(self, priority: i32) -> Self {
+        AcquireOptions { priority, ..self }
     }
 
     /// Also waits until this many bytes of device memory fit beside other leases' reservations.

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::options::MOST_PRIORITY;
 use super::stripe::{PoolEntry, stripe_of};
 use super::{PoolInner, PoolOptions, Pools, Request, Ticket, Token};
 use crate::context::DeviceContext;
@@ -17,6 +18,7 @@ pub(super) struct PoolTable {
     pub per_device: Vec<DeviceTable>,
     /// What waiters have been told and have not yet collected.
     answers: HashMap<Ticket, Result<Token>>,
+    /// The time of the last ticket, in microseconds. No two have the same.
     issued: u64,
     /// Those asked for in case a lease has leaked.
     pub collections: Backoff,
@@ -29,6 +31,8 @@ pub(super) struct DeviceTable {
     pub places: Vec<Option<(Arc<DeviceContext>, Option<usize>)>>,
     pub spares: Vec<PoolEntry>,
     pub waiters: BTreeMap<Ticket, Waiter>,
+    /// The first of them, where the pool allows overtaking.
+    pub head: Option<Ticket>,
     /// How many of the waiters each owner is.
     owners: HashMap<u64, usize>,
     /// Where the last search for an idle context ended.
@@ -43,7 +47,7 @@ pub(super) struct Waiter {
     /// Past its timeout, and about to be told so.
     pub expired: bool,
     pub room: Option<RoomRequest>,
-    waker: Option<Waker>,
+    pub waker: Option<Waker>,
 }
 
 /// Why a waiter was not served.
@@ -56,11 +60,13 @@ pub(super) enum Refusal {
     Held,
 }
 
-/// Tickets carry their device in their low bits.
+/// From the low bits a ticket has its device, its rank, and the time at which it counts as having come. So the queue's
+/// order never has to change as its waiters age.
 const DEVICE_BITS: u32 = 8;
+const RANK_BITS: u32 = 5;
 
 impl Ticket {
-    fn device(self) -> usize {
+    pub(super) fn device(self) -> usize {
         self.0 as usize % (1 << DEVICE_BITS)
     }
 }
@@ -108,8 +114,10 @@ impl PoolInner {
         let (device, owner) = (request.device, request.owner);
         let wants_scopes = request.names_regions();
         let mut table = self.table.lock();
-        table.issued += 1;
-        let ticket = Ticket(table.issued << DEVICE_BITS | device as u64);
+        table.issued = self.pools.micros().max(table.issued + 1);
+        let rank = (MOST_PRIORITY - request.priority) as u64;
+        let time = table.issued + rank * self.options.ageing.as_micros() as u64;
+        let ticket = Ticket((time << RANK_BITS | rank) << DEVICE_BITS | device as u64);
         let contexts = &mut table.per_device[device];
         let waiter = Waiter {
             request,
@@ -123,10 +131,13 @@ impl PoolInner {
         contexts.waiters.insert(ticket, waiter);
         *contexts.owners.entry(owner).or_default() += 1;
         self.waiting[device].store(contexts.waiters.len(), SeqCst);
+        self.note_head(contexts, device);
         // An owner that holds a context must not wait behind those who are waiting for it.
         let holds = self.stripes[stripe_of(owner)].lock().held_by(owner, device).is_some();
         drop(table);
-        self.serve(device, holds);
+        if holds || !self.nudge(device) {
+            self.serve(device, holds);
+        }
         if wants_scopes && let Some(waiter) = self.table.lock().per_device[device].waiters.get_mut(&ticket) {
             self.ask_for_room(waiter, None);
         }
@@ -136,8 +147,15 @@ impl PoolInner {
     /// Collects a ticket's answer. If there is none yet, `waker` replaces the one that will be woken.
     pub fn poll(&self, ticket: Ticket, waker: Option<&Waker>) -> Option<Result<Token>> {
         let mut table = self.table.lock();
-        match table.per_device.get_mut(ticket.device()).and_then(|contexts| contexts.waiters.get_mut(&ticket))
+        let device = ticket.device();
+        if table.per_device.get(device).is_some_and(|it| it.head == Some(ticket))
+            && self.heads[device].is_nudged.load(SeqCst)
         {
+            drop(table);
+            self.serve(device, false);
+            table = self.table.lock();
+        }
+        match table.per_device.get_mut(device).and_then(|contexts| contexts.waiters.get_mut(&ticket)) {
             Some(waiter) if !waiter.expired => {
                 waiter.waker = waker.cloned().or(waiter.waker.take());
                 None
@@ -159,9 +177,9 @@ impl PoolInner {
             return Ok(Err(err!(InvalidState, "this wait for a context has already ended")));
         };
         drop(table);
-        // Those behind it may have been held up only by its reservation.
-        if waiter.request.reserve > 0 {
-            self.serve(ticket.device(), false);
+        // Those behind it may have been held up only by its reservation, or it may have had the nudge.
+        if waiter.request.reserve > 0 || self.allows_overtaking() {
+            self.offer(ticket.device());
         }
         Err(Box::new(waiter))
     }
@@ -170,6 +188,7 @@ impl PoolInner {
         let contexts = table.per_device.get_mut(ticket.device())?;
         let waiter = contexts.waiters.remove(&ticket)?;
         self.waiting[ticket.device()].store(contexts.waiters.len(), SeqCst);
+        self.note_head(contexts, ticket.device());
         let owner = waiter.request.owner;
         match contexts.owners.get_mut(&owner) {
             Some(count) if *count > 1 => *count -= 1,
@@ -198,15 +217,26 @@ impl PoolInner {
     /// Serves a device's waiters in order. Once one has to wait so do those behind it, except that with
     /// `look_behind` they are searched for owners that already hold a context.
     pub(super) fn serve(&self, device: usize, look_behind: bool) {
-        if self.waiting[device].load(SeqCst) == 0 {
-            return;
-        }
+        while self.waiting[device].load(SeqCst) > 0
+            && self.serve_some(device, look_behind)
+            && !self.nudge(device)
+        {}
+    }
+
+    /// Returns whether it stopped short, as it does under overtaking: a context that is idle for a moment is probably
+    /// still wanted, and its thread would queue in turn.
+    fn serve_some(&self, device: usize, look_behind: bool) -> bool {
         let admission = self.pools.gate.admission();
         let mut table = self.table.lock();
         let contexts = &mut table.per_device[device];
-        let answers = match self.check_usable(device).and(admission) {
+        if self.allows_overtaking() {
+            self.heads[device].is_nudged.store(false, SeqCst);
+        }
+        let (answers, is_short) = match self.check_usable(device).and(admission) {
             Ok(admission) => self.deal(contexts, &admission, look_behind),
-            Err(error) => contexts.waiters.keys().map(|&ticket| (ticket, Err(error.clone()))).collect(),
+            Err(error) => {
+                (contexts.waiters.keys().map(|&ticket| (ticket, Err(error.clone()))).collect(), false)
+            }
         };
         let mut served = Vec::new();
         for (ticket, answer) in answers {
@@ -218,6 +248,7 @@ impl PoolInner {
             drop(room);
             waker.into_iter().for_each(Waker::wake);
         }
+        is_short
     }
 
     fn deal(
@@ -225,9 +256,9 @@ impl PoolInner {
         contexts: &mut DeviceTable,
         admission: &Admission<'_>,
         mut look_behind: bool,
-    ) -> Vec<(Ticket, Result<Token>)> {
+    ) -> (Vec<(Ticket, Result<Token>)>, bool) {
         let (mut waiters, mut answers) = (std::mem::take(&mut contexts.waiters), Vec::new());
-        let (mut no_context, mut no_bytes, mut lacking_room) = (false, false, 0);
+        let (mut no_context, mut no_bytes, mut lacking_room, mut is_short) = (false, false, 0, false);
         for (&ticket, waiter) in waiters.iter_mut().filter(|(_, waiter)| !waiter.expired) {
             let stalled = no_context || (no_bytes && !self.options.shares);
             if stalled && !look_behind {
@@ -242,6 +273,10 @@ impl PoolInner {
                 Ok(token) => {
                     look_behind |= contexts.owners[&waiter.request.owner] > 1;
                     answers.push((ticket, Ok(token)));
+                    if self.allows_overtaking() && !look_behind {
+                        is_short = true;
+                        break;
+                    }
                 }
                 Err(Refusal::NoContext) => no_context |= !self.options.shares,
                 Err(Refusal::NoBytes) => {
@@ -265,7 +300,7 @@ impl PoolInner {
             }
         }
         contexts.waiters = waiters;
-        answers
+        (answers, is_short)
     }
 
     /// Grants a request on its owner's context, or if it `is_next` on any that can be had.
@@ -298,20 +333,24 @@ impl PoolInner {
                 return outcome;
             }
             drop(stripe);
-            // While anyone waits, the quick path takes no idle entry, so this one will still be there.
+            // Only a thread that overtakes can take this one before the next round.
             let entry =
                 is_next.then(|| self.vacancy(contexts, device)).flatten().ok_or(Refusal::NoContext)?;
-            if let (false, Some((_, stripe))) =
-                (entry.guest, &mut contexts.places[entry.slot % self.options.max_size])
-            {
-                *stripe = Some(home);
-            }
-            self.stripes[home].lock().entries.push(entry);
+            self.move_to(contexts, entry, home);
         }
     }
 
-    /// An idle entry: a spare, one from another stripe, a new one, or in a basic pool a guest's.
-    fn vacancy(&self, contexts: &mut DeviceTable, device: usize) -> Option<PoolEntry> {
+    pub(super) fn move_to(&self, contexts: &mut DeviceTable, entry: PoolEntry, home: usize) {
+        if let (false, Some((_, stripe))) =
+            (entry.guest, &mut contexts.places[entry.slot % self.options.max_size])
+        {
+            *stripe = Some(home);
+        }
+        self.stripes[home].lock().entries.push(entry);
+    }
+
+    /// A spare, or an idle entry out of any stripe.
+    pub(super) fn take_idle(&self, contexts: &mut DeviceTable, device: usize) -> Option<PoolEntry> {
         if let Some(entry) = contexts.spares.pop() {
             return Some(entry);
         }
@@ -325,6 +364,15 @@ impl PoolInner {
                 }
             }
         }
+        None
+    }
+
+    /// An idle entry, or else a new one, or in a basic pool a guest's.
+    fn vacancy(&self, contexts: &mut DeviceTable, device: usize) -> Option<PoolEntry> {
+        if let Some(entry) = self.take_idle(contexts, device) {
+            return Some(entry);
+        }
+        let count = contexts.places.len();
         contexts.grow(&self.pools, &self.options, device, self.options.growth);
         contexts.spares.pop().or_else(|| {
             let place = self.options.shares.then(|| rand::random_range(0..count))?;

@@ -213,3 +213,83 @@ fn a_lease_that_names_its_scope_cannot_write_outside_it() {
     lease.copy(&other, &own).unwrap();
     assert!(lease.copy(&own, &other).unwrap_err().to_string().contains("cannot write \"ab/w\""));
 }
+
+#[test]
+fn priority_passes_those_who_have_not_aged_and_equals_keep_their_order() {
+    let order = |ageing, priorities: &[i32]| {
+        let gpu = host(1);
+        let pool = gpu.pool(PoolOptions::limited(1, 1).ageing(ageing)).unwrap();
+        let mut lease = stranger(&pool);
+        let queue = |&priority| {
+            std::thread::sleep(Duration::from_millis(2));
+            Some(pool.acquire_async(&AcquireOptions::new().priority(priority)))
+        };
+        let (mut waiters, mut order): (Vec<_>, Vec<_>) = (priorities.iter().map(queue).collect(), Vec::new());
+        while order.len() < priorities.len() {
+            drop(lease);
+            let served = waiters.iter_mut().enumerate().find_map(|(at, it)| Some((at, ready(it.as_mut()?)?)));
+            let (at, granted) = served.unwrap();
+            (waiters[at], lease) = (None, granted.unwrap());
+            order.push(at);
+        }
+        order
+    };
+    assert_eq!(order(Duration::from_secs(3600), &[-8, 0, 1, 0, 8, 1]), [4, 2, 5, 1, 3, 0]);
+    assert_eq!(order(Duration::from_micros(100), &[-8, 0, 8]), [0, 1, 2]);
+}
+
+#[test]
+fn a_priority_or_an_ageing_out_of_range_is_refused() {
+    let gpu = host(1);
+    let pool = gpu.limited_pool(1, 1).unwrap();
+    for priority in [9, -9, i32::MIN] {
+        let refusal = pool.acquire_with(&Owner::new("me"), &AcquireOptions::new().priority(priority));
+        assert!(refusal.unwrap_err().to_string().contains("from -8 to 8"));
+    }
+    assert!(
+        gpu.pool(PoolOptions::limited(1, 1).ageing(Duration::MAX))
+            .unwrap_err()
+            .to_string()
+            .contains("an hour")
+    );
+}
+
+#[test]
+fn overtaking_ends_once_the_first_waiter_has_waited_the_limit_and_never_passes_a_future() {
+    for (limit, is_future) in [(Duration::from_millis(1), false), (Duration::MAX, true)] {
+        let gpu = host(1);
+        let pool = gpu.pool(PoolOptions::limited(1, 1).overtaking(limit)).unwrap();
+        let lease = pool.acquire(&Owner::this_thread()).unwrap();
+        let future = is_future.then(|| pool.acquire_async(&AcquireOptions::new()));
+        std::thread::scope(|threads| {
+            let waiter = threads.spawn(|| (!is_future).then(|| stranger(&pool)));
+            eventually(|| pool.stats().waiting == 1);
+            std::thread::sleep(Duration::from_millis(2));
+            drop(lease);
+            assert!(pool.try_acquire(&Owner::this_thread(), &AcquireOptions::new()).unwrap().is_none());
+            assert!(waiter.join().unwrap().is_some() || ready(&mut future.unwrap()).is_some());
+        });
+    }
+}
+
+#[test]
+fn a_running_thread_overtakes_only_where_that_is_allowed() {
+    for limit in [Duration::ZERO, Duration::MAX] {
+        let gpu = host(1);
+        let pool = gpu.pool(PoolOptions::limited(1, 1).overtaking(limit)).unwrap();
+        // The waiter may win a round, but not all of them.
+        let overtook = (0..200).any(|_| {
+            let lease = pool.acquire(&Owner::this_thread()).unwrap();
+            std::thread::scope(|threads| {
+                let waiter = threads.spawn(|| stranger(&pool));
+                eventually(|| pool.stats().waiting == 1);
+                drop(lease);
+                let overtook =
+                    pool.try_acquire(&Owner::this_thread(), &AcquireOptions::new()).unwrap().is_some();
+                drop(waiter.join().unwrap());
+                overtook
+            })
+        });
+        assert_eq!(overtook, !limit.is_zero());
+    }
+}

@@ -12,6 +12,7 @@ public final class AcquireOptions {
   final @Nullable Object owner;
   final boolean freshOwner;
   final long reserveBytes;
+  final int priority;
   final List<Scope> scopes;
 
   private AcquireOptions(Builder builder) {
@@ -20,6 +21,7 @@ public final class AcquireOptions {
     owner = builder.owner;
     freshOwner = builder.freshOwner;
     reserveBytes = builder.reserveBytes;
+    priority = builder.priority;
     scopes = builder.scopes;
   }
 
@@ -33,7 +35,7 @@ public final class AcquireOptions {
    * scope at most.
    */
   boolean isPlain() {
-    return owner == null && !freshOwner && reserveBytes == 0 && scopes.size() <= 1;
+    return owner == null && !freshOwner && reserveBytes == 0 && priority == 0 && scopes.size() <= 1;
   }
 
   /** Builds {@link AcquireOptions}. */
@@ -43,6 +45,7 @@ public final class AcquireOptions {
     private @Nullable Object owner;
     private boolean freshOwner;
     private long reserveBytes;
+    private int priority;
     private List<Scope> scopes = List.of();
 
     private Builder() {}
@@ -101,6 +104,16 @@ public final class AcquireOptions {
     /** As {@link #scope}, for several. The lease gets all of them or none. */
     public Builder scopes(Scope... scopes) {
       this.scopes = List.of(scopes);
+      return this;
+    }
+
+    /**
+     * From -8 to 8, and 0 by default. It queues as if it had come one {@link
+     * PoolOptions.Builder#ageing ageing} earlier for each level, so it passes those of lower
+     * priority who have not waited that long.
+     */
+    public Builder priority(int priority) {
+      this.priority = priority;
       return this;
     }
 

@@ -19,8 +19,9 @@ import org.jspecify.annotations.Nullable;
  * thread, for code that has no place to close anything. An owner, by default the thread, that
  * already holds a context on the device gets the same one again without waiting.
  *
- * <p>Waiters are served in order. A wait parks the thread, and ends in {@link PoolTimeoutException}
- * at its timeout or in {@link GpuException} if the thread is interrupted.
+ * <p>Waiters are served in order, unless an acquire has a priority or the pool allows overtaking. A
+ * wait parks the thread, and ends in {@link PoolTimeoutException} at its timeout or in {@link
+ * GpuException} if the thread is interrupted.
  */
 public final class ContextPool implements AutoCloseable {
   private static final AcquireOptions DEFAULTS = AcquireOptions.builder().build();

@@ -32,7 +32,9 @@ final class NativePool {
       long timeoutNanos,
       long idleTimeoutNanos,
       int affinity,
-      boolean highPriority);
+      boolean highPriority,
+      long overtakingNanos,
+      long ageingNanos);
 
   static native long timeoutNanos(long pool);
 
@@ -50,6 +52,7 @@ final class NativePool {
       int how,
       long @Nullable [] scopes,
       long reserve,
+      int priority,
       long timeoutNanos,
       long waiter);
 

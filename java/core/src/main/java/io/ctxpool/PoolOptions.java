@@ -17,6 +17,8 @@ public final class PoolOptions {
   private final long timeoutNanos;
   private final long idleTimeoutNanos;
   private final StreamPriority priority;
+  private final long overtakingNanos;
+  private final long ageingNanos;
 
   private PoolOptions(Builder builder) {
     name = builder.name;
@@ -28,6 +30,8 @@ public final class PoolOptions {
     idleTimeoutNanos = builder.idleTimeoutNanos;
     affinity = builder.affinity;
     priority = builder.priority;
+    overtakingNanos = builder.overtakingNanos;
+    ageingNanos = builder.ageingNanos;
   }
 
   /** Starts from the defaults. */
@@ -47,7 +51,9 @@ public final class PoolOptions {
         timeoutNanos,
         idleTimeoutNanos,
         affinity.code,
-        high);
+        high,
+        overtakingNanos,
+        ageingNanos);
   }
 
   /** Sizes are checked when the pool is made. */
@@ -61,6 +67,8 @@ public final class PoolOptions {
     private long idleTimeoutNanos = -1;
     private Affinity affinity = Affinity.roundRobin();
     private StreamPriority priority = StreamPriority.NORMAL;
+    private long overtakingNanos;
+    private long ageingNanos = -1;
 
     private Builder() {}
 
@@ -116,6 +124,25 @@ public final class PoolOptions {
     /** The priority of the contexts' streams. */
     public Builder priority(StreamPriority priority) {
       this.priority = Objects.requireNonNull(priority, "priority");
+      return this;
+    }
+
+    /**
+     * Lets a running thread take its last context again, ahead of the waiters, until the first of
+     * them has been first for this long. A millisecond suits. With zero, the default, order is
+     * strict.
+     */
+    public Builder overtaking(Duration limit) {
+      this.overtakingNanos = Errors.nanos("the limit on overtaking", limit);
+      return this;
+    }
+
+    /**
+     * How much waiting one level of {@linkplain AcquireOptions.Builder#priority priority} is worth:
+     * a second by default, an hour at most.
+     */
+    public Builder ageing(Duration ageing) {
+      this.ageingNanos = Errors.nanos("the ageing", ageing);
       return this;
     }
 

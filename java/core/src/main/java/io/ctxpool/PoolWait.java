@@ -134,6 +134,7 @@ final class PoolWait {
                   ? null
                   : scopes.stream().mapToLong(scope -> scope.scopeHandle).toArray(),
               options.reserveBytes,
+              options.priority,
               timeoutNanos,
               waiter);
       ticket = Math.max(-answer, 0);
