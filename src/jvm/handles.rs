@@ -12,6 +12,8 @@ use crate::gate::Caller;
 use crate::sync::BriefLock;
 
 const SHARDS: usize = 64;
+/// Enough for one lease's temporaries.
+const MOST_SHELLS: usize = 32;
 
 /// Handles for things that are many and short-lived, such as buffers.
 ///
@@ -24,8 +26,8 @@ pub(super) struct Table<T> {
 struct Shard<T> {
     entries: Vec<Entry<T>>,
     vacant: Vec<u32>,
-    /// An entry whose value is kept for its shell. Nobody has been told its handle.
-    retired: Option<u32>,
+    /// Entries whose values are kept for their shells, oldest first. Nobody has been told their handles.
+    retired: Vec<u32>,
 }
 
 struct Entry<T> {
@@ -58,7 +60,11 @@ impl<T: Clone> Table<T> {
     /// `what` starts the message for a stale handle: "the buffer".
     pub const fn new(what: &'static str) -> Self {
         let shards = [const {
-            CachePadded::new(BriefLock::new(Shard { entries: Vec::new(), vacant: Vec::new(), retired: None }))
+            CachePadded::new(BriefLock::new(Shard {
+                entries: Vec::new(),
+                vacant: Vec::new(),
+                retired: Vec::new(),
+            }))
         }; SHARDS];
         Table { what, shards }
     }
@@ -98,8 +104,8 @@ impl<T: Clone> Table<T> {
         self.retire(handle, |_| false)
     }
 
-    /// Ends a handle. If its value has a family and `empty` makes a shell of it, that is kept in place of the
-    /// last one. Returns whichever value leaves the table.
+    /// Ends a handle. If its value has a family and `empty` makes a shell of it, that is kept, in place of the
+    /// oldest if there are many. Returns whichever value leaves the table.
     #[inline]
     pub fn retire(&self, handle: u64, empty: impl FnOnce(&mut T) -> bool) -> Option<T> {
         let (mut shard, index) = (self.shards[handle as usize % SHARDS].lock(), handle as u32 >> 6);
@@ -108,26 +114,28 @@ impl<T: Clone> Table<T> {
             return shard.vacate(index);
         }
         entry.renumber();
-        let earlier = shard.retired.replace(index)?;
-        shard.vacate(earlier)
+        shard.retired.push(index);
+        let oldest = (shard.retired.len() > MOST_SHELLS).then(|| shard.retired.remove(0))?;
+        shard.vacate(oldest)
     }
 
-    /// The new handle of this caller's shell, if that is of the family and `refill` makes a value of it.
+    /// The new handle of this caller's last shell, if that is of the family and `refill` makes a value of it.
     #[inline]
     pub fn revive(&self, caller: u64, family: u64, refill: impl FnOnce(&mut T) -> bool) -> Option<u64> {
         let mut shard = self.shards[caller as usize % SHARDS].lock();
-        let index = shard.retired? as usize;
+        let index = *shard.retired.last()? as usize;
         let entry = &mut shard.entries[index];
         let handle = (entry.family == family && refill(entry.value.as_mut()?)).then_some(entry.handle)?;
-        shard.retired = None;
+        shard.retired.pop();
         Some(handle)
     }
 
     pub fn drop_shells(&self) {
         for shard in &self.shards {
             let mut shard = shard.lock();
-            let shell = shard.retired.take().and_then(|index| shard.vacate(index));
-            drop((shard, shell));
+            let retired = std::mem::take(&mut shard.retired);
+            let shells: Vec<_> = retired.into_iter().map(|index| shard.vacate(index)).collect();
+            drop((shard, shells));
         }
     }
 }
@@ -225,6 +233,8 @@ mod tests {
         let [first, second] = ["first", "second"].map(|value| table.insert_into(7, value));
         assert_eq!(table.retire(table.insert("plain"), |_| true), Some("plain"));
         assert_eq!(table.retire(first, |_| true), None);
+        let others = ["other"; MOST_SHELLS - 1].map(|value| table.insert_into(9, value));
+        assert_eq!(others.map(|other| table.retire(other, |_| true)), [None; MOST_SHELLS - 1]);
         assert_eq!(table.retire(second, |_| true), Some("first"));
         assert_eq!(table.revive(caller, 8, |_| true).or(table.revive(caller, 7, |_| false)), None);
         let revived = table.revive(caller, 7, |_| true).unwrap();

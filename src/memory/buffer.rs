@@ -35,6 +35,8 @@ pub(super) struct Allocation {
     /// Unique in the process for a named buffer, and 0 for any other.
     pub serial: u64,
     pub span: Span,
+    /// What it takes of its arena.
+    pub block_bytes: u64,
     pub tracker: Tracker,
     pub region: Option<Arc<Region>>,
     /// How far a named buffer's address has been handed out.
@@ -48,7 +50,8 @@ impl Tracked for Allocation {
 
     #[inline]
     fn free(&self, last_uses: Marks) {
-        self.lane.heap.free(self.lane.index, self.kind, self.span.address, self.span.bytes, last_uses);
+        let block = Span { bytes: self.block_bytes, ..self.span };
+        self.lane.heap.free(self.lane.index, self.kind, block, self.span.bytes, last_uses);
         if let Some(region) = &self.region {
             region.remove(&self.lane.heap, self.span.bytes);
         }
@@ -208,9 +211,10 @@ impl Buffer {
     #[inline]
     pub(crate) fn refill(&mut self, dtype: DType, shape: &[u64]) -> bool {
         let Some(allocation) = Arc::get_mut(&mut self.allocation) else { return false };
-        let Some((span, inherited)) = allocation.lane.reuse(dtype, shape) else { return false };
+        let Some((block, bytes, inherited)) = allocation.lane.reuse(dtype, shape) else { return false };
         allocation.tracker.reopen(inherited);
-        (allocation.span, self.span, self.dtype) = (span, span, dtype);
+        let span = Span { bytes, ..block };
+        (allocation.span, allocation.block_bytes, self.span, self.dtype) = (span, block.bytes, span, dtype);
         if *self.shape != *shape {
             self.shape = SmallVec::from_slice(shape);
         }

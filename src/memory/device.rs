@@ -28,16 +28,16 @@ pub(super) struct HeapRef {
 }
 
 impl HeapRef {
-    /// A block for an uninitialized anonymous buffer, and its last uses, if one of its size was lately freed here
+    /// A block for an uninitialized anonymous buffer, the buffer's bytes, and the block's last uses, if one of its size was lately freed here
     /// and nothing stands in the way.
     #[inline]
-    pub(super) fn reuse(&self, dtype: DType, shape: &[u64]) -> Option<(Span, Marks)> {
+    pub(super) fn reuse(&self, dtype: DType, shape: &[u64]) -> Option<(Span, u64, Marks)> {
         let gate = &self.heap.shared.gate;
         let bytes = dtype
             .bytes_for(shape)
             .ok()
             .filter(|_| gate.admits_anyone(&Touch::Driver) && !gate.poison().is_set(self.heap.index))?;
-        self.heap.reuse(self.index, bytes).map(|(address, last_uses)| (Span { address, bytes }, last_uses))
+        self.heap.reuse(self.index, bytes).map(|(block, last_uses)| (block, bytes, last_uses))
     }
 }
 
@@ -163,10 +163,11 @@ impl Device {
     #[inline]
     pub(crate) fn anonymous(&self, dtype: DType, shape: &[u64], init: Init) -> Result<Buffer> {
         let lane = &self.lanes[own_lane()];
-        if let Some((span, inherited)) = (init == Init::Anything).then(|| lane.reuse(dtype, shape)).flatten()
+        if let Some((block, bytes, inherited)) =
+            (init == Init::Anything).then(|| lane.reuse(dtype, shape)).flatten()
         {
             let (lane, tracker) = (lane.clone(), Tracker::new(inherited));
-            let allocation = Allocation::unnamed(lane, Kind::Anonymous, span, tracker);
+            let allocation = Allocation::unnamed(lane, Kind::Anonymous, block, bytes, tracker);
             return Ok(Buffer::new(allocation, dtype, shape));
         }
         let heap = self.heap();
@@ -240,9 +241,8 @@ impl Device {
     #[inline]
     fn allocation(&self, kind: Kind, bytes: u64, wanted: Option<u64>) -> Result<Allocation> {
         let lane = self.lanes[own_lane()].clone();
-        let (address, inherited) = lane.heap.allocate(lane.index, kind, bytes, wanted)?;
-        let (span, tracker) = (Span { address, bytes }, Tracker::new(inherited));
-        Ok(Allocation::unnamed(lane, kind, span, tracker))
+        let (block, inherited) = lane.heap.allocate(lane.index, kind, bytes, wanted)?;
+        Ok(Allocation::unnamed(lane, kind, block, bytes, Tracker::new(inherited)))
     }
 }
 
@@ -266,13 +266,14 @@ impl fmt::Debug for Device {
 
 impl Allocation {
     #[inline]
-    fn unnamed(lane: Arc<HeapRef>, kind: Kind, span: Span, tracker: Tracker) -> Allocation {
+    fn unnamed(lane: Arc<HeapRef>, kind: Kind, block: Span, bytes: u64, tracker: Tracker) -> Allocation {
         Allocation {
             lane,
             kind,
             name: None,
             serial: 0,
-            span,
+            span: Span { bytes, ..block },
+            block_bytes: block.bytes,
             tracker,
             region: None,
             exposure: Default::default(),

@@ -4,8 +4,11 @@
 //! has one of its own, and everything else shares another. Freed blocks wait in a *lane*, chosen by the caller that
 //! allocated them, where the next request of that size finds them without touching anything shared. They
 //! go back to their arena before it maps more memory.
+//!
+//! While memory is *ample*, which it never is under a limit, anonymous blocks are rounded up to [classes](super::classes),
+//! and some may go on waiting while more is mapped. So requests of all sizes find one, and a program that fills the
+//! card or its limit loses next to nothing to that.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
@@ -15,6 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::arena::{Arena, Grid};
 use super::backing::{Backing, LARGEST_PIECE};
 use super::budget::Budget;
+use super::classes::{FreedBlocks, class_of};
 use super::raw::RunFigures;
 use super::region_arenas::RegionArenas;
 use super::retained::Retainers;
@@ -30,6 +34,10 @@ const NAMED_BASE: u64 = 0x5000_0000_0000;
 const LARGEST_ARENA: u64 = 512 << 30;
 /// What CUDA libraries expect of a pointer from `cudaMalloc`.
 const ALIGNMENT: u64 = 256;
+/// Memory is ample while the heap has mapped less than this part of the card.
+const AMPLE_DIVISOR: u64 = 4;
+/// This part of the card may then wait in lanes while more is mapped.
+const WAITING_DIVISOR: u64 = 64;
 pub(super) const LANES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +54,8 @@ pub(crate) struct Heap {
     pub shared: Arc<Shared>,
     pub index: usize,
     open: AtomicBool,
+    /// As of the last block that was carved.
+    is_ample: AtomicBool,
     pub(super) core: Mutex<HeapCore>,
     lanes: [CachePadded<BriefLock<LaneCache>>; LANES],
     pub streams: Streams,
@@ -83,8 +93,8 @@ pub(super) struct HeapCore {
 
 #[derive(Default)]
 struct LaneCache {
-    /// Freed anonymous blocks by size.
-    cached: BTreeMap<u64, Vec<(u64, Marks)>>,
+    /// Freed anonymous blocks.
+    cached: FreedBlocks,
     /// Other freed blocks. They wait here so that freeing never waits for the core.
     pending: Vec<(Kind, Span, Marks)>,
     usage: Usage,
@@ -129,6 +139,7 @@ impl Heap {
             shared,
             index,
             open: AtomicBool::new(false),
+            is_ample: AtomicBool::new(false),
             core: Mutex::new(core),
             lanes: std::array::from_fn(|_| CachePadded::default()),
             mapped,
@@ -214,12 +225,20 @@ impl Heap {
         kind: Kind,
         bytes: u64,
         wanted: Option<u64>,
-    ) -> Result<(u64, Marks)> {
+    ) -> Result<(Span, Marks)> {
         if let Some(block) = (kind == Kind::Anonymous).then(|| self.reuse(lane, bytes)).flatten() {
             return Ok(block);
         }
         let mut core = self.open_core()?;
-        let block = self.carve(&mut core, kind, bytes, wanted);
+        let limits = &self.shared.limits;
+        let is_ample = limits.buffers.or(limits.mapped).is_none()
+            && self.mapped_bytes().saturating_add(bytes) < self.info().total_memory / AMPLE_DIVISOR;
+        self.is_ample.store(is_ample, SeqCst);
+        let roomy = (is_ample && kind == Kind::Anonymous).then(|| self.carve_class(&mut core, bytes));
+        let block = match roomy.transpose()?.flatten() {
+            Some(block) => Ok(block),
+            None => self.carve(&mut core, kind, bytes, wanted),
+        };
         drop(core);
         if block.is_ok() {
             self.lanes[lane].lock().usage.add(kind, bytes);
@@ -230,11 +249,29 @@ impl Heap {
     /// Takes an anonymous block that waits in the lane. Until it is drained such a block counts as occupied, so
     /// this needs no pass.
     #[inline]
-    pub(super) fn reuse(&self, lane: usize, bytes: u64) -> Option<(u64, Marks)> {
-        let mut lane = self.lanes[lane].lock();
-        let block = lane.cached.get_mut(&block_size(bytes))?.pop()?;
+    pub(super) fn reuse(&self, lane: usize, bytes: u64) -> Option<(Span, Marks)> {
+        let (size, mut lane) = (block_size(bytes), self.lanes[lane].lock());
+        let roomy = if self.is_ample.load(SeqCst) { lane.cached.take(class_of(size)) } else { None };
+        let block = roomy.or_else(|| lane.cached.take(size))?;
         lane.usage.add(Kind::Anonymous, bytes);
         Some(block)
+    }
+
+    /// `None` if the card turns out to be short.
+    fn carve_class(&self, core: &mut HeapCore, bytes: u64) -> Result<Option<(Span, Marks)>> {
+        let size = class_of(block_size(bytes));
+        let is_mapped =
+            core.place(Kind::Anonymous, size, None).is_some_and(|(_, missing)| missing.is_empty());
+        if !is_mapped
+            && core.held.saturating_sub(self.usage().bytes()) + size
+                > self.info().total_memory / WAITING_DIVISOR
+        {
+            self.drain_lanes(core, true);
+        }
+        let Some((span, _)) = core.place(Kind::Anonymous, size, None) else { return Ok(None) };
+        let marks = super::unless_short(self.take(core, Kind::Anonymous, span))?;
+        core.held += if marks.is_some() { size } else { 0 };
+        Ok(marks.map(|marks| (span, marks)))
     }
 
     fn carve(
@@ -243,7 +280,7 @@ impl Heap {
         kind: Kind,
         bytes: u64,
         wanted: Option<u64>,
-    ) -> Result<(u64, Marks)> {
+    ) -> Result<(Span, Marks)> {
         let size = block_size(bytes);
         let counted = if kind == Kind::Scratch { 0 } else { size };
         if counted > self.capacity() || size > self.info().total_memory {
@@ -275,7 +312,7 @@ impl Heap {
             Kind::Evictable(_) => *self.resident.lock() += Share::of(bytes),
             _ => core.held += counted,
         }
-        Ok((span.address, marks))
+        Ok((span, marks))
     }
 
     /// Takes a free span out of its arena, with memory behind it.
@@ -316,13 +353,12 @@ impl Heap {
 
     /// Takes a block back. Makes no driver call and waits for no allocation.
     #[inline]
-    pub(super) fn free(&self, lane: usize, kind: Kind, address: u64, bytes: u64, marks: Marks) {
-        let size = block_size(bytes);
+    pub(super) fn free(&self, lane: usize, kind: Kind, block: Span, bytes: u64, marks: Marks) {
         let mut lane = self.lanes[lane].lock();
         lane.usage.remove(kind, bytes);
         match kind {
-            Kind::Anonymous => lane.cached.entry(size).or_default().push((address, marks)),
-            _ => lane.pending.push((kind, Span { address, bytes: size }, marks)),
+            Kind::Anonymous => lane.cached.give(block, marks),
+            _ => lane.pending.push((kind, block, marks)),
         }
     }
 
@@ -331,14 +367,9 @@ impl Heap {
         for lane in &self.lanes {
             let mut lane = lane.lock();
             let mut blocks = std::mem::take(&mut lane.pending);
-            let sizes = if cached { std::mem::take(&mut lane.cached) } else { BTreeMap::new() };
+            let sizes = if cached { std::mem::take(&mut lane.cached) } else { FreedBlocks::default() };
             drop(lane);
-            for (bytes, same_size) in sizes {
-                let spans = same_size
-                    .into_iter()
-                    .map(|(address, marks)| (Kind::Anonymous, Span { address, bytes }, marks));
-                blocks.extend(spans);
-            }
+            blocks.extend(sizes.into_blocks().map(|(span, marks)| (Kind::Anonymous, span, marks)));
             for (kind, span, marks) in blocks {
                 match kind {
                     Kind::Named | Kind::Anonymous => core.held -= span.bytes,
@@ -400,7 +431,7 @@ impl Heap {
         let mut core = self.core.lock();
         core.closed = true;
         let (arenas, regions) = (core.arenas.take(), std::mem::take(&mut core.regions));
-        self.lanes.iter().for_each(|lane| lane.lock().cached.clear());
+        self.lanes.iter().for_each(|lane| lane.lock().cached = FreedBlocks::default());
         self.streams.destroy(driver_usable);
         let reservations =
             arenas.into_iter().flatten().flat_map(|arena| arena.extents).chain(regions.reservation());

@@ -10,6 +10,7 @@ mod arena;
 mod backing;
 mod budget;
 mod buffer;
+mod classes;
 mod copier;
 mod device;
 mod heap;

@@ -15,7 +15,8 @@ pub(crate) struct RawBlock {
     heap: Arc<Heap>,
     lane: usize,
     kind: Kind,
-    span: Span,
+    whole: Span,
+    bytes: u64,
     region: Option<Arc<Region>>,
     /// The bytes in its scope's raw blocks.
     scope_bytes: Arc<AtomicU64>,
@@ -54,7 +55,7 @@ impl RawBlock {
         scope_bytes: &Arc<AtomicU64>,
     ) -> Result<RawBlock> {
         let lane = own_lane();
-        let (address, last_uses) = heap
+        let (whole, last_uses) = heap
             .allocate(lane, kind, bytes, None)
             .map_err(|error| Need::attach(&error, region.into_iter()))?;
         if let Some(region) = region {
@@ -63,7 +64,7 @@ impl RawBlock {
         }
         scope_bytes.fetch_add(bytes, SeqCst);
         let (heap, region, scope_bytes) = (heap.clone(), region.cloned(), scope_bytes.clone());
-        let block = RawBlock { heap, lane, kind, span: Span { address, bytes }, region, scope_bytes };
+        let block = RawBlock { heap, lane, kind, whole, bytes, region, scope_bytes };
         if !last_uses.is_finished() {
             last_uses.synchronize()?;
         }
@@ -71,14 +72,14 @@ impl RawBlock {
     }
 
     pub fn span(&self) -> Span {
-        self.span
+        Span { bytes: self.bytes, ..self.whole }
     }
 }
 
 impl Drop for RawBlock {
     fn drop(&mut self) {
-        let Span { address, bytes } = self.span;
-        self.heap.free(self.lane, self.kind, address, bytes, Marks::default());
+        let bytes = self.bytes;
+        self.heap.free(self.lane, self.kind, self.whole, bytes, Marks::default());
         if let Some(region) = &self.region {
             region.remove(&self.heap, bytes);
         }
