@@ -98,6 +98,13 @@ pub(crate) fn check_rank(rank: usize) -> Result<()> {
     Ok(())
 }
 
+impl DType {
+    /// Whether copies convert to and from it.
+    pub(crate) fn converts(self) -> bool {
+        matches!(self, DType::F32 | DType::F16 | DType::BF16)
+    }
+}
+
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())

@@ -90,6 +90,11 @@ impl Error {
         Self(Arc::new(Inner { kind, message: fit_to_show(kind, message.into()), detail, attachment: None }))
     }
 
+    /// The same, for work that has partly happened, which nothing may try again.
+    pub(crate) fn midway(self) -> Self {
+        Self::new(self.0.kind, format!("{}; the calls before this one have been enqueued", self.0.message))
+    }
+
     pub(crate) fn detail(&self) -> Detail {
         self.0.detail
     }

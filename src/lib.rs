@@ -54,8 +54,8 @@ mod jvm;
 pub mod testing;
 
 pub use allocator::{AllocatorFunctions, ScopeAllocator};
-pub use backend::{Backend, StreamPriority};
-pub use compute::{Blas, GemmOptions, Interop, Kernel, KernelSource, Launch, Solver};
+pub use backend::{Activation, Backend, StreamPriority};
+pub use compute::{Blas, GemmOptions, Interop, Kernel, KernelSource, Launch, Recorder, Recording, Solver};
 #[cfg(feature = "grpc")]
 pub use control::ControlServer;
 pub use coordinator::{

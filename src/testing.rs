@@ -318,6 +318,10 @@ impl Compute for Faulty {
         fn gemm_workspace(device: usize, gemm: &Gemm) -> u64, on device;
         fn gemm(stream: RawStream, gemm: &Gemm, workspace: Span) -> (), on stream.device;
         fn vector(stream: RawStream, op: VectorOp, dtype: crate::DType, x: u64, n: u64) -> (), on stream.device;
+        fn map_floats(stream: RawStream, job: &MapFloats) -> (), on stream.device;
+        fn capture(device: usize, enqueue: Enqueue<'_>) -> Option<RawGraph>, on device;
+        fn launch_graph(stream: RawStream, graph: RawGraph) -> (), on stream.device;
+        fn destroy_graph(device: usize, graph: RawGraph);
         fn rearrange(stream: RawStream, job: &Rearrange) -> (), on stream.device;
         fn solver_workspace(stream: RawStream, routine: &Routine) -> u64, on stream.device;
         fn solve(stream: RawStream, routine: &Routine, workspace: Span) -> (), on stream.device;

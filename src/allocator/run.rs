@@ -9,6 +9,7 @@ use std::thread::ThreadId;
 use super::block::{Block, HostBytes};
 use super::overdraft::Memory;
 use super::{Inner, State};
+use crate::backend::CAPTURES;
 use crate::error::{Bytes, Error, ErrorKind, Result};
 use crate::memory::{RawBlock, block_size};
 
@@ -116,7 +117,10 @@ impl Inner {
             taken: 0,
             report: Report::default(),
         });
+        // Opening a model may wait for the device.
+        let no_capture = matches!(purpose, Purpose::Load { .. }).then(|| CAPTURES.read());
         let outcome = catch_unwind(AssertUnwindSafe(call));
+        drop(no_capture);
         // A library that fails halfway may leave work running.
         let drained = if matches!(outcome, Ok(Ok(_))) { Ok(()) } else { self.drain() };
         let report = self.end_run(id);

@@ -16,6 +16,8 @@ pub(crate) trait Compute {
     fn gemm(&self, stream: RawStream, gemm: &Gemm, workspace: Span) -> Result<()>;
     /// Works on `elements` values from `x` on.
     fn vector(&self, stream: RawStream, op: VectorOp, dtype: DType, x: u64, elements: u64) -> Result<()>;
+    /// Converts floats, with a bias and an activation on the way.
+    fn map_floats(&self, stream: RawStream, job: &MapFloats) -> Result<()>;
     /// Copies a matrix into or out of the form that a [`Routine`] takes.
     fn rearrange(&self, stream: RawStream, job: &Rearrange) -> Result<()>;
     /// The workspace that a routine needs. Ignores its addresses.
@@ -30,10 +32,58 @@ pub(crate) trait Compute {
     /// Launches a kernel of the stream's device, with the bytes of each of its parameters.
     fn launch(&self, stream: RawStream, kernel: RawKernel, shape: &Geometry, values: &[&[u8]]) -> Result<()>;
 
+    /// Makes a graph of what `enqueue` puts on the stream that it is given, and runs none of it. That may be copies,
+    /// zeros and any of the above but solvers, reductions and [large](Gemm::is_large) products. `None` means not now.
+    fn capture(&self, _device: usize, _enqueue: Enqueue<'_>) -> Result<Option<RawGraph>> {
+        Ok(None)
+    }
+    /// Enqueues a graph of the stream's device. Its launches run one after another, whatever their streams.
+    fn launch_graph(&self, _stream: RawStream, _graph: RawGraph) -> Result<()> {
+        unreachable!("this back end makes no graphs")
+    }
+    /// Destroys a graph, once its launches have finished. Does not wait for them.
+    fn destroy_graph(&self, _device: usize, _graph: RawGraph) {}
+
     /// Takes a handle off the pool, set to this stream, for the application's own code.
     fn lend_handle(&self, stream: RawStream, library: Library) -> Result<u64>;
     /// Resets a lent handle's modes and puts it back.
     fn return_handle(&self, stream: RawStream, library: Library, handle: u64);
+}
+
+pub(crate) type Enqueue<'a> = &'a dyn Fn(RawStream) -> Result<()>;
+
+/// On CUDA, a `CUgraphExec`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RawGraph(pub u64);
+
+/// A wait for a whole device fails, and breaks the capture, if any of its streams is being captured. So a capture
+/// holds this alone, and whatever may make such a wait shares it. A capture never waits for it, so sharers can nest.
+pub(crate) static CAPTURES: parking_lot::RwLock<()> = parking_lot::RwLock::new(());
+
+/// What a product applies to each element of its result, after any bias.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    /// Nothing.
+    #[default]
+    None,
+    /// `max(x, 0)`.
+    Relu,
+    /// GELU in its tanh form, `x/2·(1 + tanh(√(2/π)·(x + 0.044715·x³)))`, which is within 0.0005 of the form with erf.
+    Gelu,
+}
+
+/// `to = activation(from + bias)`, rounded to the nearest. Both are F64, or neither is. They are one range, or apart.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MapFloats {
+    pub from: u64,
+    pub to: u64,
+    pub types: [DType; 2],
+    pub elements: u64,
+    /// If not 0, the address of `columns` values of the type of `to`, which repeat.
+    pub bias: u64,
+    pub columns: u64,
+    pub activation: Activation,
 }
 
 /// One row-major operand of a product. Strides count elements.
@@ -54,7 +104,7 @@ impl Operand {
     }
 }
 
-/// `c = alpha·a·b + beta·c`, where `c` is `m` by `n`. With a `beta` of 0, `c` is not read.
+/// `c = activation(alpha·a·b + beta·c + bias)`, where `c` is `m` by `n`. With a `beta` of 0, `c` is not read.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Gemm {
     /// Of `a` and `b`: F32, F64, F16 or BF16. The last two are accumulated in F32.
@@ -72,12 +122,35 @@ pub(crate) struct Gemm {
     pub beta: f64,
     /// Lets the device round F32 input to TF32.
     pub tf32: bool,
+    /// If not 0, the address of one row of the output's type. With it or an activation, `c` has no gaps.
+    pub bias: u64,
+    pub activation: Activation,
 }
 
 impl Gemm {
     /// A plain `c = a·b`.
     pub fn new(dtype: DType, [m, n, k]: [u64; 3], a: Operand, b: Operand, c: Operand) -> Self {
-        Self { input: dtype, output: dtype, m, n, k, batch: 1, a, b, c, alpha: 1.0, beta: 0.0, tf32: false }
+        let (alpha, beta, tf32, bias, activation) = (1.0, 0.0, false, 0, Activation::None);
+        Self { input: dtype, output: dtype, m, n, k, batch: 1, a, b, c, alpha, beta, tf32, bias, activation }
+    }
+
+    /// With each address put through `at`.
+    pub fn moved(&self, at: &dyn Fn(u64) -> u64) -> Gemm {
+        let [a, b, c] = [self.a, self.b, self.c].map(|it| Operand { address: at(it.address), ..it });
+        Gemm { a, b, c, bias: at(self.bias), ..*self }
+    }
+
+    /// Whether it fills a GPU by itself.
+    pub fn is_large(&self) -> bool {
+        self.batch == 1 && self.m.min(self.n).min(self.k) >= 512
+    }
+
+    /// Its bias and activation as a pass of their own, if it has either.
+    pub fn epilogue(&self) -> Option<MapFloats> {
+        let Gemm { bias, activation, n: columns, c: Operand { address, .. }, .. } = *self;
+        let (types, elements) = ([self.output; 2], self.batch * self.m * self.n);
+        let job = MapFloats { from: address, to: address, types, elements, bias, columns, activation };
+        (bias != 0 || activation != Activation::None).then_some(job)
     }
 }
 

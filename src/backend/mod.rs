@@ -13,6 +13,7 @@ mod types;
 #[cfg(feature = "cli")]
 pub(crate) use cuda::{find_cuda_home, nvrtc_version};
 pub(crate) use fingerprint::HostFingerprint;
+pub use maths::Activation;
 pub(crate) use maths::*;
 pub(crate) use poison::Poison;
 pub(crate) use types::*;

@@ -1,8 +1,9 @@
 //! Matrix products and vector operations.
 
-use super::{FLOATS, Named, WIDE_FLOATS, check_apart, check_shape, common_type, float_from, matrix};
-use crate::backend::{Gemm, Operand, VectorOp};
-use crate::context::Submit;
+use super::{
+    FLOATS, Named, Op, Target, WIDE_FLOATS, check_apart, check_shape, common_type, float_from, matrix,
+};
+use crate::backend::{Activation, Gemm, Operand, VectorOp};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
 use crate::memory::{Buffer, Use};
@@ -11,7 +12,7 @@ use crate::memory::{Buffer, Use};
 ///
 /// Calls enqueue and return, except those that give a number. An output may not overlap an input.
 #[derive(Clone, Copy)]
-pub struct Blas<'a>(pub(crate) &'a dyn Submit);
+pub struct Blas<'a>(pub(crate) &'a dyn Target);
 
 /// The rarer choices of a product, which is `c = alpha·a·b + beta·c`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,11 +23,19 @@ pub struct GemmOptions {
     alpha: f64,
     beta: f64,
     tf32: bool,
+    activation: Activation,
 }
 
 impl Default for GemmOptions {
     fn default() -> Self {
-        Self { transpose_a: false, transpose_b: false, alpha: 1.0, beta: 0.0, tf32: false }
+        Self {
+            transpose_a: false,
+            transpose_b: false,
+            alpha: 1.0,
+            beta: 0.0,
+            tf32: false,
+            activation: Activation::None,
+        }
     }
 }
 
@@ -59,6 +68,11 @@ impl GemmOptions {
     /// Lets a GPU round F32 input to 10 bits of mantissa, for its tensor cores. Off by default.
     pub fn tf32(self, tf32: bool) -> Self {
         Self { tf32, ..self }
+    }
+
+    /// Applied to each element last, after any [bias](Blas::gemm_with_bias).
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
     }
 }
 
@@ -98,8 +112,29 @@ impl Blas<'_> {
         self.gemm_with(a, b, c, &GemmOptions::new())
     }
 
-    /// [`gemm`](Self::gemm) with transposes, scale factors or TF32.
+    /// [`gemm`](Self::gemm) with transposes, scale factors, TF32 or an activation.
     pub fn gemm_with(&self, a: &Buffer, b: &Buffer, c: &Buffer, options: &GemmOptions) -> Result<()> {
+        self.product([a, b, c], None, options)
+    }
+
+    /// [`gemm_with`](Self::gemm_with) that adds `bias`, a vector of the type of `c`, to each row of the result.
+    pub fn gemm_with_bias(
+        &self,
+        a: &Buffer,
+        b: &Buffer,
+        bias: &Buffer,
+        c: &Buffer,
+        options: &GemmOptions,
+    ) -> Result<()> {
+        self.product([a, b, c], Some(bias), options)
+    }
+
+    pub(crate) fn product(
+        &self,
+        [a, b, c]: [&Buffer; 3],
+        bias: Option<&Buffer>,
+        options: &GemmOptions,
+    ) -> Result<()> {
         let (left, right) =
             (Factor::of(("a", a), options.transpose_a)?, Factor::of(("b", b), options.transpose_b)?);
         ensure!(
@@ -119,7 +154,7 @@ impl Blas<'_> {
         let batch = left.batch.or(right.batch);
         let shape = [batch.unwrap_or(1), left.rows, right.columns];
         check_shape("gemm", ("c", c), &shape[usize::from(batch.is_none())..])?;
-        self.multiply("gemm", [("a", a), ("b", b), ("c", c)], left, right, options)
+        self.multiply("gemm", [("a", a), ("b", b), ("c", c)], bias, left, right, options)
     }
 
     /// `y = a·x` for vectors `x` and `y`, in any type that [`gemm`](Self::gemm) takes.
@@ -135,7 +170,7 @@ impl Blas<'_> {
         check_shape("gemv", ("x", x), &[left.columns])?;
         check_shape("gemv", ("y", y), &[left.rows])?;
         let right = Factor::new(x, None, left.columns, 1, false);
-        self.multiply("gemv", [("a", a), ("x", x), ("y", y)], left, right, options)
+        self.multiply("gemv", [("a", a), ("x", x), ("y", y)], None, left, right, options)
     }
 
     /// The shapes are known to fit.
@@ -143,6 +178,7 @@ impl Blas<'_> {
         &self,
         call: &str,
         buffers: [Named<'_>; 3],
+        bias: Option<&Buffer>,
         a: Factor,
         b: Factor,
         options: &GemmOptions,
@@ -152,15 +188,33 @@ impl Blas<'_> {
         let input = common_type(call, FLOATS, &buffers[..if widens { 2 } else { 3 }])?;
         check_apart(call, buffers[2], &buffers[..2])?;
         let (batch, m, n, k) = (a.batch.or(b.batch), a.rows, b.columns, a.columns);
-        let GemmOptions { alpha, beta, tf32, .. } = *options;
-        let uses = [buffers[0].1.read(), buffers[1].1.read(), c.write()];
-        // As in BLAS, the inputs are not read when they cannot matter.
-        if c.elements() == 0 || k == 0 || alpha == 0.0 {
-            return self.scale(&uses, beta, c);
+        let GemmOptions { alpha, beta, tf32, activation, .. } = *options;
+        if let Some(bias) = bias {
+            check_shape(call, ("the bias", bias), &[n])?;
+            common_type(call, FLOATS, &[buffers[2], ("the bias", bias)])?;
+            check_apart(call, buffers[2], &[("the bias", bias)])?;
         }
+        let uses = [buffers[0].1.read(), buffers[1].1.read(), c.write(), bias.unwrap_or(c).read()];
+        let (uses, bias) = (&uses[..3 + usize::from(bias.is_some())], bias.map_or(0, |it| it.span().address));
         let result = Factor::new(c, batch, m, n, false).operand;
         let gemm = Gemm::new(input, [m, n, k], a.operand, b.operand, result);
-        let gemm = Gemm { output: c.dtype(), batch: batch.unwrap_or(1), alpha, beta, tf32, ..gemm };
+        let gemm = Gemm {
+            output: c.dtype(),
+            batch: batch.unwrap_or(1),
+            alpha,
+            beta,
+            tf32,
+            bias,
+            activation,
+            ..gemm
+        };
+        // As in BLAS, the inputs are not read when they cannot matter.
+        if c.elements() == 0 || k == 0 || alpha == 0.0 {
+            return match gemm.epilogue() {
+                Some(job) => self.0.take(uses, Op::ScaleAndMap(beta, job)),
+                None => self.scale(uses, beta, c),
+            };
+        }
         let largest = m.max(n).max(k).max(gemm.batch);
         ensure!(
             largest <= i32::MAX as u64,
@@ -168,17 +222,15 @@ impl Blas<'_> {
             "{call} takes dimensions up to {}, not {largest}; split the product with slices",
             i32::MAX
         );
-        self.0.call(|work| {
-            let workspace = work.scratch(work.driver().gemm_workspace(work.device(), &gemm)?)?;
-            work.submit(&uses, |stream| work.driver().gemm(stream, &gemm, workspace))
-        })
+        self.0.take(uses, Op::Gemm(gemm))
     }
 
     /// `y = alpha·x + y`, over all the elements of two buffers of one type and size.
     pub fn axpy(&self, alpha: f64, x: &Buffer, y: &Buffer) -> Result<()> {
         check_pair("axpy", FLOATS, x, y)?;
         check_apart("axpy", ("y", y), &[("x", x)])?;
-        self.apply(&[x.read(), y.write()], VectorOp::Axpy { alpha, y: y.span().address }, x)
+        let (op, dtype, elements) = (VectorOp::Axpy { alpha, y: y.span().address }, x.dtype(), x.elements());
+        self.0.take(&[x.read(), y.write()], Op::Vector { op, dtype, x: x.span().address, elements })
     }
 
     /// `x = alpha·x`. An `alpha` of 0 gives zeros, whatever `x` held.
@@ -190,33 +242,21 @@ impl Blas<'_> {
     /// The sum of the products of the elements, in F32 or F64. Waits for the answer.
     pub fn dot(&self, x: &Buffer, y: &Buffer) -> Result<f64> {
         check_pair("dot", WIDE_FLOATS, x, y)?;
-        self.reduce(&[x.read(), y.read()], x, |result| VectorOp::Dot { y: y.span().address, result })
+        self.reduce("dot", &[x.read(), y.read()], x, |result| VectorOp::Dot { y: y.span().address, result })
     }
 
     /// The Euclidean norm of all the elements, in F32 or F64. Waits for the answer.
     pub fn nrm2(&self, x: &Buffer) -> Result<f64> {
         common_type("nrm2", WIDE_FLOATS, &[("x", x)])?;
-        self.reduce(&[x.read()], x, |result| VectorOp::Norm { result })
+        self.reduce("nrm2", &[x.read()], x, |result| VectorOp::Norm { result })
     }
 
     fn scale(&self, uses: &[Use<'_>], alpha: f64, x: &Buffer) -> Result<()> {
-        if alpha == 0.0 {
-            return self.0.call(|work| work.submit(uses, |stream| work.driver().zero(stream, x.span())));
-        }
-        self.apply(uses, VectorOp::Scale { alpha }, x)
+        self.0.take(uses, Op::scale(alpha, x.dtype(), x.span()))
     }
 
-    fn apply(&self, uses: &[Use<'_>], op: VectorOp, x: &Buffer) -> Result<()> {
-        self.0.call(|work| {
-            work.submit(uses, |stream| match x.elements() {
-                0 => Ok(()),
-                elements => work.driver().vector(stream, op, x.dtype(), x.span().address, elements),
-            })
-        })
-    }
-
-    fn reduce(&self, uses: &[Use<'_>], x: &Buffer, op: impl Fn(u64) -> VectorOp) -> Result<f64> {
-        self.0.call(|work| {
+    fn reduce(&self, call: &str, uses: &[Use<'_>], x: &Buffer, op: impl Fn(u64) -> VectorOp) -> Result<f64> {
+        self.0.context(call)?.call(|work| {
             if x.elements() == 0 {
                 return work.submit(uses, |_| Ok(0.0));
             }

@@ -28,11 +28,18 @@ pub struct Kernel(Arc<Inner>);
 
 struct Inner {
     name: String,
-    source: KernelSource,
+    source: Arc<Source>,
     driver: Arc<dyn Driver>,
     /// By device.
     loaded: Vec<OnceLock<Loaded>>,
     loading: Mutex<()>,
+}
+
+/// Shared by the kernels that are in it.
+struct Source {
+    text: KernelSource,
+    /// By device.
+    compiled: Vec<Mutex<Option<Arc<Image>>>>,
 }
 
 pub(super) struct Loaded {
@@ -48,14 +55,19 @@ impl Kernel {
 
     /// The text that it was made from.
     pub fn source(&self) -> &KernelSource {
-        &self.0.source
+        &self.0.source.text
     }
 
-    fn compile(&self, device: usize) -> Result<(Image, Vec<Parameter>)> {
-        let image = match self.source() {
-            KernelSource::Ptx(ptx) => Image { ptx: ptx.clone(), cubin: Vec::new() },
-            KernelSource::Cuda(source) => self.0.driver.compile(device, self.name(), source)?,
+    fn compile(&self, device: usize) -> Result<(Arc<Image>, Vec<Parameter>)> {
+        let mut compiled = self.0.source.compiled[device].lock();
+        let image = match (&*compiled, self.source()) {
+            (Some(image), _) => image.clone(),
+            (None, KernelSource::Ptx(ptx)) => Arc::new(Image { ptx: ptx.clone(), cubin: Vec::new() }),
+            (None, KernelSource::Cuda(source)) => {
+                Arc::new(self.0.driver.compile(device, self.name(), source)?)
+            }
         };
+        *compiled = Some(image.clone());
         let parameters = ptx::parameters(&image.ptx, self.name())?;
         Ok((image, parameters))
     }
@@ -109,7 +121,10 @@ impl Kernels {
         &self.devices[0].heap().shared.driver
     }
 
-    fn unloaded(&self, name: &str, source: KernelSource) -> Kernel {
+    fn unloaded(&self, entries: &BTreeMap<String, Entry>, name: &str, text: KernelSource) -> Kernel {
+        let known = entries.values().map(|entry| &entry.kernel.0.source).find(|source| source.text == text);
+        let compiled = self.devices.iter().map(|_| Mutex::default()).collect();
+        let source = known.cloned().unwrap_or_else(|| Arc::new(Source { text, compiled }));
         let loaded = self.devices.iter().map(|_| OnceLock::new()).collect();
         let driver = self.driver().clone();
         Kernel(Arc::new(Inner { name: name.into(), source, driver, loaded, loading: Mutex::new(()) }))
@@ -124,7 +139,7 @@ impl Kernels {
             "the host back end cannot run CUDA kernels, so {name:?} needs the CUDA back end and a GPU"
         );
         let known = self.get(name).ok().filter(|known| *known.source() == source);
-        let kernel = known.unwrap_or_else(|| self.unloaded(name, source));
+        let kernel = known.unwrap_or_else(|| self.unloaded(&self.entries.lock(), name, source));
         Self::check_free(&self.entries.lock(), &kernel)?;
         self.prove(&kernel)?;
         let mut entries = self.entries.lock();
@@ -162,8 +177,9 @@ impl Kernels {
 
     /// Registers a checkpoint's kernel, unless its name is taken. It is compiled when it is first launched.
     pub fn adopt(&self, name: &str, source: KernelSource) {
-        let entry = || Entry { kernel: self.unloaded(name, source), adopted: true };
-        self.entries.lock().entry(name.into()).or_insert_with(entry);
+        let mut entries = self.entries.lock();
+        let entry = Entry { kernel: self.unloaded(&entries, name, source), adopted: true };
+        entries.entry(name.into()).or_insert(entry);
     }
 
     pub fn get(&self, name: &str) -> Result<Kernel> {

@@ -1,15 +1,16 @@
 //! One run of a kernel, checked against the kernel before it reaches the driver.
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 
-use super::Kernel;
 use super::kernel::Loaded;
 use super::ptx::{Class, Parameter};
-use crate::backend::Geometry;
-use crate::context::Submit;
+use super::{Kernel, Op, Target};
+use crate::backend::{Geometry, RawStream};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
-use crate::memory::{Buffer, Use};
+use crate::memory::{Buffer, Heap, Use};
 
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
@@ -86,20 +87,27 @@ impl Launch {
         self.arguments.iter().filter_map(|argument| argument.buffer.as_ref())
     }
 
-    pub(crate) fn run(&self, submit: &dyn Submit) -> Result<()> {
+    pub(crate) fn run(&self, target: &dyn Target) -> Result<()> {
         let uses =
             self.buffers().map(|(buffer, writes)| if *writes { buffer.write() } else { buffer.read() });
-        let uses: SmallVec<[Use; 8]> = uses.collect();
+        target.take(&uses.collect::<SmallVec<[Use; 8]>>(), Op::Launch(Cow::Borrowed(self)))
+    }
+
+    pub(super) fn check_on(&self, heap: &Heap) -> Result<()> {
+        self.check(self.kernel.on(heap)?)
+    }
+
+    pub(super) fn enqueue(&self, heap: &Heap, stream: RawStream, at: impl Fn(u64) -> u64) -> Result<()> {
+        if self.geometry.grid.contains(&0) {
+            return Ok(());
+        }
+        let pointer =
+            |it: &Argument| it.buffer.as_ref().map(|(buffer, _)| at(buffer.span().address).to_le_bytes());
+        let pointers: SmallVec<[_; 16]> = self.arguments.iter().map(pointer).collect();
+        let values = self.arguments.iter().zip(&pointers);
         let values: SmallVec<[&[u8]; 16]> =
-            self.arguments.iter().map(|argument| &argument.bytes[..]).collect();
-        submit.call(|work| {
-            let loaded = self.kernel.on(work.heap())?;
-            self.check(loaded)?;
-            work.submit(&uses, |stream| match self.geometry.grid.contains(&0) {
-                true => Ok(()),
-                false => work.driver().launch(stream, loaded.raw, &self.geometry, &values),
-            })
-        })
+            values.map(|(it, pointer)| pointer.as_ref().map_or(&it.bytes[..], |bytes| bytes)).collect();
+        heap.driver().launch(stream, self.kernel.on(heap)?.raw, &self.geometry, &values)
     }
 
     fn check(&self, Loaded { raw, parameters }: &Loaded) -> Result<()> {

@@ -7,7 +7,9 @@ mod blas;
 mod interop;
 mod kernel;
 mod launch;
+mod op;
 mod ptx;
+mod recording;
 mod solver;
 mod steps;
 
@@ -19,6 +21,8 @@ pub(crate) use interop::interop;
 pub(crate) use kernel::Kernels;
 pub use kernel::{Kernel, KernelSource};
 pub use launch::Launch;
+pub(crate) use op::{Op, Target};
+pub use recording::{Recorder, Recording};
 pub use solver::Solver;
 
 use crate::dtype::DType;

@@ -3,6 +3,7 @@
 //! So making a [`DeviceContext`] cannot fail and needs no driver call, and a failure to make one of its parts fails
 //! only the call that needed it.
 
+mod halves;
 mod profiler;
 mod transfer;
 
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub(crate) use halves::AsHalves;
 use profiler::Profiler;
 pub(crate) use profiler::Reading;
 pub(crate) use transfer::{HostSink, HostSource, SliceSink};
@@ -183,6 +185,11 @@ impl Drop for DeviceContext {
 impl<'a> Work<'a> {
     pub fn heap(&self) -> &'a Arc<Heap> {
         self.context.device.heap()
+    }
+
+    /// Counts memory in a profile, beside the buffers that are submitted.
+    pub fn note_use(&self, span: Span) {
+        self.context.profiler.note(span);
     }
 
     pub fn driver(&self) -> &'a dyn Driver {

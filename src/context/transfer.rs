@@ -182,18 +182,12 @@ impl Work<'_> {
         Ok(stream)
     }
 
-    /// Copies one buffer to another of the same type and size. One of them may be on another device.
-    pub fn copy(&mut self, from: &Buffer, to: &Buffer) -> Result<()> {
-        ensure!(
-            (from.dtype(), from.elements()) == (to.dtype(), to.elements()),
-            InvalidArgument,
-            "cannot copy {from} to {to}: they need the same type and number of elements"
-        );
+    /// Copies one buffer to another of the same type and size that is on another device. One of them is on this one.
+    pub fn copy_across(&mut self, from: &Buffer, to: &Buffer) -> Result<()> {
         let uses = [from.read(), to.write()];
         let far = if from.device() == self.device() { to } else { from };
         self.check(&uses, from.device() == self.device() || to.device() == self.device())?;
         let (source, target) = (from.span(), to.span());
-        ensure!(!source.overlaps(target), InvalidArgument, "cannot copy {from} to {to}: they overlap");
         let own = self.stream();
         if let Some(_grant) = far.heap().reach_from(self.device()) {
             return submit(own, &uses, || direct(own, source, target));
@@ -211,13 +205,6 @@ impl Work<'_> {
                 chunks[0].send(writer, Span { address: target.address + offset, bytes: piece.bytes })
             });
             own.wait_for(&other.mark()).and(relayed)
-        })
-    }
-
-    pub fn zero(&mut self, buffer: &Buffer) -> Result<()> {
-        let span = buffer.span();
-        self.submit(&[buffer.write()], |stream| {
-            if span.bytes == 0 { Ok(()) } else { self.driver().zero(stream, span) }
         })
     }
 }

@@ -9,8 +9,10 @@ use super::convert::count;
 use super::env::Object;
 use super::handles::{Table, input_by_handle};
 use super::pool::context;
+use super::recording::RECORDERS;
 use super::runtime::Hosted;
-use crate::compute::{GemmOptions, Handles, KernelSource, Launch};
+use crate::backend::Activation;
+use crate::compute::{Blas, GemmOptions, Handles, KernelSource, Launch, Target};
 use crate::error::{Result, err};
 use crate::memory::Buffer;
 
@@ -21,8 +23,14 @@ input_by_handle!(Arc<Handles>, BLOCKS);
 
 /// `flags` has the bits that `GemmOptions` in Java gives it.
 fn options(flags: i32, alpha: f64, beta: f64) -> GemmOptions {
-    let options = GemmOptions::new().alpha(alpha).beta(beta);
+    let activation = [Activation::None, Activation::Relu, Activation::Gelu][flags as usize >> 3];
+    let options = GemmOptions::new().alpha(alpha).beta(beta).activation(activation);
     options.transpose_a(flags & 1 != 0).transpose_b(flags & 2 != 0).tf32(flags & 4 != 0)
+}
+
+/// A pool's context, or with no pool a recorder.
+fn on_target<T>(pool: u64, token: u64, call: impl FnOnce(&dyn Target) -> Result<T>) -> Result<T> {
+    if pool == 0 { call(&*RECORDERS.get(token)?) } else { call(&context(pool, token)?) }
 }
 
 /// Adds arguments as `Launch` in Java lists them: a letter for the kind, then the value.
@@ -52,29 +60,30 @@ pub(super) fn buffers(handles: &[i64]) -> Result<Vec<Buffer>> {
 }
 
 natives! { NativeCompute;
-    gated fn gemm(pool: u64, token: u64, a: Buffer, b: Buffer, c: Buffer, flags: i32, alpha: f64, beta: f64) {
-        context(pool, token)?.blas().gemm_with(&a, &b, &c, &options(flags, alpha, beta))
+    gated fn gemm(pool: u64, token: u64, a: Buffer, b: Buffer, c: Buffer, bias: u64, flags: i32, alpha: f64, beta: f64) {
+        let bias = (bias != 0).then(|| BUFFERS.get(bias)).transpose()?;
+        on_target(pool, token, |target| Blas(target).product([&a, &b, &c], bias.as_ref(), &options(flags, alpha, beta)))
     }
 
     gated fn gemv(pool: u64, token: u64, a: Buffer, x: Buffer, y: Buffer, flags: i32, alpha: f64, beta: f64) {
-        context(pool, token)?.blas().gemv_with(&a, &x, &y, &options(flags, alpha, beta))
+        on_target(pool, token, |target| Blas(target).gemv_with(&a, &x, &y, &options(flags, alpha, beta)))
     }
 
     gated fn axpy(pool: u64, token: u64, alpha: f64, x: Buffer, y: Buffer) {
-        context(pool, token)?.blas().axpy(alpha, &x, &y)
+        on_target(pool, token, |target| Blas(target).axpy(alpha, &x, &y))
     }
 
     gated fn scal(pool: u64, token: u64, alpha: f64, x: Buffer) {
-        context(pool, token)?.blas().scal(alpha, &x)
+        on_target(pool, token, |target| Blas(target).scal(alpha, &x))
     }
 
     /// Gives the bits of a `double`, as does `nrm2`.
     gated fn dot(pool: u64, token: u64, x: Buffer, y: Buffer) -> u64 {
-        context(pool, token)?.blas().dot(&x, &y).map(f64::to_bits)
+        on_target(pool, token, |target| Blas(target).dot(&x, &y).map(f64::to_bits))
     }
 
     gated fn nrm2(pool: u64, token: u64, x: Buffer) -> u64 {
-        context(pool, token)?.blas().nrm2(&x).map(f64::to_bits)
+        on_target(pool, token, |target| Blas(target).nrm2(&x).map(f64::to_bits))
     }
 
     gated fn cholesky(pool: u64, token: u64, a: Buffer, l: Buffer) {
@@ -141,7 +150,7 @@ natives! { NativeCompute;
         let kernel = hosted.runtime.kernel(&name)?;
         // SAFETY: Java's `Launch` leaves a kernel's accesses to its author, as this does.
         let launch = unsafe { Launch::new(&kernel, grid, block) }.shared_bytes(size(6)?);
-        context(pool, token)?.launch(&with_arguments(launch, &arguments, &structures)?)
+        on_target(pool, token, |target| with_arguments(launch, &arguments, &structures)?.run(target))
     }
 
     /// Calls back from inside, since a virtual thread keeps its carrier, and so the CUDA context, only there.

@@ -105,10 +105,9 @@ impl Move {
         );
         let mut part = self.offset.map_or(Part::whole::<T>(length), |offset| Part::at::<T>(offset, length));
         part.type_name = T::NAME;
-        let span = part.of(&self.buffer)?;
         match self.upload {
-            true => self.context.upload_from(&self.buffer, span, &host),
-            false => self.context.download_into(&self.buffer, span, &host),
+            true => self.context.upload_from(&self.buffer, part, &host),
+            false => self.context.download_into(&self.buffer, part, &host),
         }
     }
 

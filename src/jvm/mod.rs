@@ -21,6 +21,7 @@ mod faults;
 mod handles;
 mod onnxruntime;
 mod pool;
+mod recording;
 mod residency;
 mod runtime;
 mod spark;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::{PoolInner, Token};
 use crate::backend::Span;
-use crate::compute::{self, Blas, Interop, Launch, Solver};
-use crate::context::{HostSink, HostSource, SliceSink, Submit, Work};
-use crate::dtype::Element;
+use crate::compute::{self, Blas, Interop, Launch, Op, Recording, Solver, Target};
+use crate::context::{AsHalves, HostSink, HostSource, SliceSink, Submit, Work};
+use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, err};
 use crate::memory::{Buffer, Device, PinnedBuffer};
 use crate::stream::Completion;
@@ -91,42 +91,55 @@ impl Context {
         context.stream_handle(&touch)
     }
 
-    /// Fills a buffer from a slice of the same size. On return the slice has been consumed.
+    /// Fills a buffer from a slice of the same size. On return the slice has been consumed. `f32` values are rounded
+    /// for a buffer of F16 or BF16.
     pub fn upload<T: Element>(&self, buffer: &Buffer, from: &[T]) -> Result<()> {
-        self.upload_from(
-            buffer,
-            Part::whole::<T>(from.len()).of(buffer)?,
-            &bytemuck::cast_slice::<T, u8>(from),
-        )
+        self.upload_from(buffer, Part::whole::<T>(from.len()), &bytemuck::cast_slice::<T, u8>(from))
     }
 
     /// Fills part of a buffer, starting `offset` values of `T` into it.
     pub fn upload_at<T: Element>(&self, buffer: &Buffer, offset: u64, from: &[T]) -> Result<()> {
-        self.upload_from(
-            buffer,
-            Part::at::<T>(offset, from.len()).of(buffer)?,
-            &bytemuck::cast_slice::<T, u8>(from),
-        )
+        self.upload_from(buffer, Part::at::<T>(offset, from.len()), &bytemuck::cast_slice::<T, u8>(from))
     }
 
-    /// Reads a buffer into a slice of the same size. On return the slice has been filled.
+    /// Reads a buffer into a slice of the same size. On return the slice has been filled. F16 and BF16 can be read as
+    /// `f32`.
     pub fn download<T: Element>(&self, buffer: &Buffer, into: &mut [T]) -> Result<()> {
-        let span = Part::whole::<T>(into.len()).of(buffer)?;
-        self.download_into(buffer, span, &SliceSink::new(bytemuck::cast_slice_mut(into)))
+        self.download_into(
+            buffer,
+            Part::whole::<T>(into.len()),
+            &SliceSink::new(bytemuck::cast_slice_mut(into)),
+        )
     }
 
     /// Reads part of a buffer, starting `offset` values of `T` into it.
     pub fn download_at<T: Element>(&self, buffer: &Buffer, offset: u64, into: &mut [T]) -> Result<()> {
-        let span = Part::at::<T>(offset, into.len()).of(buffer)?;
-        self.download_into(buffer, span, &SliceSink::new(bytemuck::cast_slice_mut(into)))
+        self.download_into(
+            buffer,
+            Part::at::<T>(offset, into.len()),
+            &SliceSink::new(bytemuck::cast_slice_mut(into)),
+        )
     }
 
-    pub(crate) fn upload_from(&self, buffer: &Buffer, span: Span, source: &dyn HostSource) -> Result<()> {
-        self.call(|work| work.upload(buffer, span, source))
+    /// Reads a buffer into a new vector.
+    pub fn download_vec<T: Element>(&self, buffer: &Buffer) -> Result<Vec<T>> {
+        let mut values =
+            vec![T::zeroed(); (buffer.size_bytes() / Part::whole::<T>(0).width_in(buffer)?) as usize];
+        self.download(buffer, &mut values).map(|()| values)
     }
 
-    pub(crate) fn download_into(&self, buffer: &Buffer, span: Span, sink: &dyn HostSink) -> Result<()> {
-        self.call(|work| work.download(buffer, span, sink))
+    pub(crate) fn upload_from(&self, buffer: &Buffer, part: Part, source: &dyn HostSource) -> Result<()> {
+        let (span, halves) = (part.of(buffer)?, AsHalves(source, buffer.dtype()));
+        self.call(|work| {
+            work.upload(buffer, span, if part.is_converted_for(buffer) { &halves } else { source })
+        })
+    }
+
+    pub(crate) fn download_into(&self, buffer: &Buffer, part: Part, sink: &dyn HostSink) -> Result<()> {
+        let (span, halves) = (part.of(buffer)?, AsHalves(sink, buffer.dtype()));
+        self.call(|work| {
+            work.download(buffer, span, if part.is_converted_for(buffer) { &halves } else { sink })
+        })
     }
 
     /// Starts filling a buffer from pinned memory at a byte offset, on the copy stream.
@@ -144,13 +157,18 @@ impl Context {
     }
 
     /// Copies one buffer to another with the same type and number of elements. One may be on another device.
+    ///
+    /// Within a device it also converts between F32, F16 and BF16, to the nearest. What is too large becomes infinite.
     pub fn copy(&self, from: &Buffer, to: &Buffer) -> Result<()> {
-        self.call(|work| work.copy(from, to))
+        match Op::copy(from, to)? {
+            Op::Copy(_) if from.device() != to.device() => self.call(|work| work.copy_across(from, to)),
+            op => self.take(&[from.read(), to.write()], op),
+        }
     }
 
     /// Fills a buffer with zeros.
     pub fn zero(&self, buffer: &Buffer) -> Result<()> {
-        self.call(|work| work.zero(buffer))
+        self.take(&[buffer.write()], Op::Zero(buffer.span()))
     }
 
     /// Matrix products and vector operations.
@@ -166,6 +184,16 @@ impl Context {
     /// Enqueues a kernel, once its arguments have been checked against its parameters.
     pub fn launch(&self, launch: &Launch) -> Result<()> {
         launch.run(self)
+    }
+
+    /// Enqueues a recording's calls, as one piece of work. Nothing is enqueued if one of its buffers is closed.
+    pub fn run(&self, recording: &Recording) -> Result<()> {
+        self.run_with(recording, &[])
+    }
+
+    /// [`run`](Self::run) where the second buffer of each pair takes the place of the first, whose type and shape it has.
+    pub fn run_with(&self, recording: &Recording, bindings: &[(&Buffer, &Buffer)]) -> Result<()> {
+        recording.run(self, bindings)
     }
 
     /// Runs code that calls other CUDA libraries, with the device's CUDA context current. What it enqueues on
@@ -199,10 +227,11 @@ impl fmt::Debug for Context {
 }
 
 /// Some host values, and where they go in a buffer.
+#[derive(Clone, Copy)]
 pub(crate) struct Part {
     /// What the caller calls the values' type.
     pub type_name: &'static str,
-    fits: fn(crate::DType) -> bool,
+    fits: fn(DType) -> bool,
     width: u64,
     /// In values. `None` is the whole buffer.
     offset: Option<u64>,
@@ -219,14 +248,28 @@ impl Part {
         Part { offset: Some(offset), ..Part::whole::<T>(count) }
     }
 
-    /// The span that they cover, if they suit the buffer.
-    pub fn of(self, buffer: &Buffer) -> Result<Span> {
-        let Part { type_name, width, count, .. } = self;
+    fn is_converted_for(self, buffer: &Buffer) -> bool {
+        let are_floats = self.width == 4 && (self.fits)(DType::F32);
+        are_floats && matches!(buffer.dtype(), DType::F16 | DType::BF16)
+    }
+
+    /// The bytes of the buffer that each stands for, if they suit it.
+    fn width_in(self, buffer: &Buffer) -> Result<u64> {
+        if self.is_converted_for(buffer) {
+            return Ok(2);
+        }
         ensure!(
             (self.fits)(buffer.dtype()),
             InvalidArgument,
-            "{type_name} values do not match the type of {buffer}; use the matching type, or bytes"
+            "{} values do not match the type of {buffer}; use the matching type, or bytes",
+            self.type_name
         );
+        Ok(self.width)
+    }
+
+    /// The span that they cover.
+    fn of(self, buffer: &Buffer) -> Result<Span> {
+        let (Part { type_name, count, .. }, width) = (self, self.width_in(buffer)?);
         let room = buffer.size_bytes() / width;
         let Some(offset) = self.offset else {
             ensure!(

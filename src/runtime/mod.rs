@@ -31,7 +31,7 @@ pub(crate) use settings::{Settings, Source};
 
 use crate::backend::{Backend, Driver};
 use crate::checkpoint::{Engine, SuspendLevel};
-use crate::compute::{Kernel, KernelSource, Kernels};
+use crate::compute::{Kernel, KernelSource, Kernels, Recorder, Recording};
 use crate::error::Result;
 use crate::gate::{Embedder, Gate};
 use crate::memory::{Device, Limits, Memory};
@@ -149,6 +149,13 @@ impl Runtime {
     /// Compiles the kernel `name` in `source`. Loading the same source again gives the same kernel.
     pub fn load_kernel(&self, name: &str, source: KernelSource) -> Result<Kernel> {
         self.core().kernels.load(name, source)
+    }
+
+    /// Records the calls that `calls` makes, for contexts of `device` to [run](crate::Context::run).
+    pub fn record(&self, device: usize, calls: impl FnOnce(&Recorder) -> Result<()>) -> Result<Recording> {
+        let recorder = Recorder::new(self.device(device)?.clone());
+        let (called, recording) = (calls(&recorder), recorder.finish());
+        called.and(recording)
     }
 
     /// A kernel that was loaded, or that a restore brought back.

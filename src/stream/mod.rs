@@ -1,6 +1,7 @@
 //! Streams, and two ways to name a point on one: a [`Mark`], which is free, and an [`Event`], which is exact.
 
 mod completion;
+mod graphs;
 mod promise;
 mod set;
 
@@ -61,6 +62,7 @@ pub(crate) struct Stream {
     fence: Mutex<Fence>,
     /// Raised as a [`Promise`] is kept.
     kept: Condvar,
+    graphs: Mutex<graphs::Graphs>,
 }
 
 /// The most events that a stream keeps for its marks. Past that, its oldest marks wait for a little more.
@@ -99,6 +101,7 @@ impl Stream {
             finished: AtomicU64::new(0),
             fence: Mutex::default(),
             kept: Condvar::new(),
+            graphs: Mutex::default(),
         }))
     }
 
@@ -201,6 +204,10 @@ impl Stream {
             self.finished.store(u64::MAX, Release);
             self.events.free[0].lock().extend(fence.points.drain(..).map(|(_, event)| event));
             if driver_usable {
+                self.graphs
+                    .lock()
+                    .take_all()
+                    .for_each(|graph| self.driver().destroy_graph(self.raw.device, graph));
                 self.driver().destroy_stream(self.raw);
             }
         }

@@ -14,7 +14,7 @@ abstract class Given {
   ContextPool pool;
   Context ctx;
   Coordinator coordinator;
-  DeviceBuffer x, y, w, gram, l, rhs, weights, bufferA, bufferB, bufferC;
+  DeviceBuffer x, y, w, bias, gram, l, rhs, weights, bufferA, bufferB, bufferC;
   PinnedBuffer pinnedA, pinnedB, pinnedC;
   Launch left, right, reduce;
   Checkpointable trainer;

@@ -91,6 +91,13 @@ functions! {
         fn cuEventQuery(event: CUevent);
         fn cuEventSynchronize(event: CUevent);
 
+        fn cuStreamBeginCapture_v2(stream: CUstream, mode: sys::CUstreamCaptureMode);
+        fn cuStreamEndCapture(stream: CUstream, graph: *mut sys::CUgraph);
+        fn cuGraphInstantiateWithFlags(runnable: *mut sys::CUgraphExec, graph: sys::CUgraph, flags: u64);
+        fn cuGraphDestroy(graph: sys::CUgraph);
+        fn cuGraphLaunch(runnable: sys::CUgraphExec, stream: CUstream);
+        fn cuGraphExecDestroy(runnable: sys::CUgraphExec);
+
         fn cuModuleLoadDataEx(
             module: *mut CUmodule, image: *const c_void, count: c_uint, options: *mut sys::CUjit_option,
             values: *mut *mut c_void);

@@ -168,3 +168,66 @@ extern "C" __global__ void __launch_bounds__(THREADS) rearrange(Rearrange job) {
     rearrange_tiles<u32>(job, 0x7F800000u, (u32(*)[33])tile);
   }
 }
+
+// `MapFloats` in maths.rs describes the fields, and `builtin.rs` numbers the types and activations.
+struct MapFloats {
+  u64 from, to, elements, bias, columns;
+  u32 from_type, to_type, activation;
+};
+enum { F32, F16, BF16, F64 };
+enum { RELU = 1, GELU };
+
+template <typename T>
+__device__ __forceinline__ T read_float(u64 base, u64 at, u32 type) {
+  if (sizeof(T) == 8) return ((const double*)base)[at];
+  if (type == F32) return ((const float*)base)[at];
+  unsigned short bits = ((const unsigned short*)base)[at];
+  if (type == BF16) return __uint_as_float((u32)bits << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ __forceinline__ void write_float(u64 base, u64 at, u32, double value) { ((double*)base)[at] = value; }
+
+__device__ __forceinline__ void write_float(u64 base, u64 at, u32 type, float value) {
+  if (type == F32) {
+    ((float*)base)[at] = value;
+    return;
+  }
+  u32 wide = __float_as_uint(value);
+  unsigned short bits = value != value ? wide >> 16 | 0x40 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
+  if (type == F16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  ((unsigned short*)base)[at] = bits;
+}
+
+template <typename T>
+__device__ __forceinline__ void map_elements(const MapFloats& job) {
+  const u64 step = (u64)gridDim.x * DEPTH * THREADS;
+  for (u64 first = (u64)blockIdx.x * DEPTH * THREADS + threadIdx.x; first < job.elements; first += step) {
+    T held[DEPTH];
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+      u64 at = first + i * THREADS;
+      held[i] = at < job.elements ? read_float<T>(job.from, at, job.from_type) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+      u64 at = first + i * THREADS;
+      if (at >= job.elements) break;
+      T x = held[i];
+      if (job.bias) x += read_float<T>(job.bias, at % job.columns, job.to_type);
+      if (job.activation == RELU && x < 0) x = 0;
+      if (job.activation == GELU) x = x / 2 * (1 + tanh((T)0.7978845608028654 * (x + (T)0.044715 * x * x * x)));
+      write_float(job.to, at, job.to_type, x);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) map_floats(MapFloats job) {
+  if (job.to_type == F64) {
+    map_elements<double>(job);
+  } else {
+    map_elements<float>(job);
+  }
+}

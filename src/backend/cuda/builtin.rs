@@ -13,7 +13,8 @@ use super::api::{CUevent, CUfunction, CUmodule, CUstream, sys};
 use super::bound::Bound;
 use super::module;
 use crate::backend::fingerprint::{Sum, WORD};
-use crate::backend::{Span, Transfer};
+use crate::backend::{MapFloats, Span, Transfer};
+use crate::dtype::DType;
 use crate::error::{Result, ensure};
 
 const THREADS: u32 = 256;
@@ -34,6 +35,7 @@ pub(super) struct Builtin {
     copy_many: CUfunction,
     fingerprint: CUfunction,
     pub rearrange: CUfunction,
+    map_floats: CUfunction,
     memory: *mut Piece,
     /// For each table, the last launch that read it.
     last_use: Vec<CUevent>,
@@ -64,6 +66,7 @@ impl Builtin {
             copy_many: null_mut(),
             fingerprint: null_mut(),
             rearrange: null_mut(),
+            map_floats: null_mut(),
             memory: null_mut(),
             last_use: Vec::new(),
             unclaimed: crossbeam_channel::bounded(TABLES),
@@ -76,6 +79,7 @@ impl Builtin {
         self.copy_many = module::function(cu, self.module, "copy_many")?;
         self.fingerprint = module::function(cu, self.module, "fingerprint")?;
         self.rearrange = module::function(cu, self.module, "rearrange")?;
+        self.map_floats = module::function(cu, self.module, "map_floats")?;
         let (mut memory, bytes) = (null_mut(), TABLES * PIECES_PER_TABLE * size_of::<Piece>());
         // SAFETY: this only writes the address.
         cu.check(unsafe { cu.cuMemHostAlloc(&mut memory, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP) })?;
@@ -154,6 +158,24 @@ impl Builtin {
         let lengths: Vec<_> = groups.iter().map(|group| Sum::of_lengths(group)).collect();
         running.map_or(Ok(()), |table| table.collect(cu, &mut sums))?;
         Ok(sums.into_iter().zip(lengths).map(|(sum, lengths)| sum.finish(lengths)).collect())
+    }
+
+    pub fn map_floats(&self, cu: &Bound, stream: CUstream, job: &MapFloats) -> Result<()> {
+        #[repr(C)]
+        struct Argument([u64; 5], [u32; 3]);
+        let [from, to] = job.types.map(|dtype| match dtype {
+            DType::F32 => 0,
+            DType::F16 => 1,
+            DType::BF16 => 2,
+            _ => 3,
+        });
+        let argument = Argument(
+            [job.from, job.to, job.elements, job.bias, job.columns],
+            [from, to, job.activation as u32],
+        );
+        let blocks = job.elements.div_ceil(4 * u64::from(THREADS)).min(1 << 16) as u32;
+        // SAFETY: this is the kernel's argument, and by the driver's contract the ranges are mapped.
+        unsafe { launch(cu, stream, self.map_floats, blocks, argument) }
     }
 
     fn claim_idle(&self, cu: &Bound) -> Result<Option<Table<'_>>> {

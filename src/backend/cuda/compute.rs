@@ -15,14 +15,12 @@ use super::cublas::Cublas;
 use super::cusolver::Cusolver;
 use super::handles::{HandlePool, Target};
 use super::lt::Lt;
-use super::{Cuda, builtin, module, nvrtc};
+use super::{Cuda, builtin, graph, module, nvrtc};
 use crate::backend::*;
 use crate::dtype::DType;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 
-/// A product with every dimension at least this is large.
-const LARGE: u64 = 512;
-/// One with every dimension at most this gains nothing from a workspace.
+/// A product with every dimension at most this gains nothing from a workspace.
 const TINY: u64 = 128;
 /// The most workspace that a plan may ask of a context.
 const WORKSPACE_LIMIT: u64 = 8 << 20;
@@ -32,6 +30,8 @@ pub(super) struct Libraries {
     target: Target,
     lt: RwLock<Option<Lt>>,
     cublas: HandlePool<Cublas>,
+    /// One at most, for vector calls, which use no workspace.
+    for_captures: HandlePool<Cublas>,
     cusolver: HandlePool<Cusolver>,
     modules: Mutex<Vec<u64>>,
 }
@@ -39,7 +39,8 @@ pub(super) struct Libraries {
 impl Libraries {
     pub fn new(target: Target) -> Self {
         let (lt, modules) = Default::default();
-        Self { target, lt, cublas: HandlePool::new(target), cusolver: HandlePool::new(target), modules }
+        let [cublas, for_captures] = [(); 2].map(|()| HandlePool::new(target));
+        Self { target, lt, cublas, for_captures, cusolver: HandlePool::new(target), modules }
     }
 
     fn lt(&self, cu: &Bound) -> Result<MappedRwLockReadGuard<'_, Lt>> {
@@ -55,6 +56,7 @@ impl Libraries {
 
     pub fn forget(&self, stream: CUstream) {
         self.cublas.forget(stream);
+        self.for_captures.forget(stream);
         self.cusolver.forget(stream);
     }
 
@@ -65,18 +67,24 @@ impl Libraries {
     pub fn clear(&self, cu: &Bound) {
         self.cusolver.clear(cu);
         self.cublas.clear(cu);
+        self.for_captures.clear(cu);
         self.lt.write().take().into_iter().for_each(Lt::destroy);
         // SAFETY: the device's streams are gone, so no kernel is running.
         self.modules.lock().drain(..).for_each(|module| _ = unsafe { cu.cuModuleUnload(module as _) });
     }
 }
 
-fn is_large(gemm: &Gemm) -> bool {
-    gemm.batch == 1 && gemm.m.min(gemm.n).min(gemm.k) >= LARGE
+/// Only cuBLASLt has epilogues.
+fn is_for_lt(gemm: &Gemm) -> bool {
+    !gemm.is_large() || gemm.epilogue().is_some()
 }
 
 fn workspace_limit(gemm: &Gemm) -> u64 {
-    if is_large(gemm) || gemm.m.max(gemm.n).max(gemm.k) <= TINY { 0 } else { WORKSPACE_LIMIT }
+    if !is_for_lt(gemm) || gemm.m.max(gemm.n).max(gemm.k) <= TINY { 0 } else { WORKSPACE_LIMIT }
+}
+
+fn without_epilogue(gemm: &Gemm) -> Gemm {
+    Gemm { bias: 0, activation: Activation::None, ..*gemm }
 }
 
 impl Cuda {
@@ -91,12 +99,16 @@ impl Compute for Cuda {
             return Ok(0);
         }
         let (cu, libraries) = self.libraries(device)?;
-        Ok(libraries.lt(&cu)?.plan(&cu, gemm, WORKSPACE_LIMIT)?.map_or(0, |plan| plan.workspace))
+        let plan = libraries.lt(&cu)?.plan(&cu, gemm, WORKSPACE_LIMIT)?;
+        match plan {
+            None if gemm.epilogue().is_some() => self.gemm_workspace(device, &without_epilogue(gemm)),
+            _ => Ok(plan.map_or(0, |plan| plan.workspace)),
+        }
     }
 
     fn gemm(&self, stream: RawStream, gemm: &Gemm, workspace: Span) -> Result<()> {
         let (cu, libraries) = self.libraries(stream.device)?;
-        if !is_large(gemm) {
+        if is_for_lt(gemm) {
             let lt = libraries.lt(&cu)?;
             let mut plan = lt.plan(&cu, gemm, workspace_limit(gemm))?;
             if plan.as_ref().is_some_and(|plan| plan.workspace > workspace.bytes) {
@@ -106,12 +118,37 @@ impl Compute for Cuda {
                 return lt.gemm(&cu, stream.cu(), &plan, gemm, workspace);
             }
         }
+        if let Some(job) = gemm.epilogue() {
+            self.gemm(stream, &without_epilogue(gemm), workspace)?;
+            return self.map_floats(stream, &job).map_err(Error::midway);
+        }
+        ensure!(!graph::is_capturing(), Unsupported, "cuBLASLt has no algorithm for a product");
         libraries.cublas.borrow(&cu, stream.cu())?.gemm(&cu, gemm)
+    }
+
+    fn map_floats(&self, stream: RawStream, job: &MapFloats) -> Result<()> {
+        self.card(stream.device).opened()?.builtin.map_floats(&self.bind(stream.device)?, stream.cu(), job)
+    }
+
+    fn capture(&self, device: usize, enqueue: Enqueue<'_>) -> Result<Option<RawGraph>> {
+        graph::capture(self, device, enqueue)
+    }
+
+    fn launch_graph(&self, stream: RawStream, graph: RawGraph) -> Result<()> {
+        let cu = self.bind(stream.device)?;
+        // SAFETY: the graph is alive, and by the driver's contract the memory that it names is mapped.
+        cu.check(unsafe { cu.cuGraphLaunch(graph.0 as _, stream.cu()) })
+    }
+
+    fn destroy_graph(&self, device: usize, graph: RawGraph) {
+        // SAFETY: the graph is ours, and the driver keeps it for the launches in flight.
+        self.dispose(device, |cu| unsafe { cu.cuGraphExecDestroy(graph.0 as _) });
     }
 
     fn vector(&self, stream: RawStream, op: VectorOp, dtype: DType, x: u64, elements: u64) -> Result<()> {
         let (cu, libraries) = self.libraries(stream.device)?;
-        libraries.cublas.borrow(&cu, stream.cu())?.vector(&cu, op, dtype, x, elements)
+        let handles = if graph::is_capturing() { &libraries.for_captures } else { &libraries.cublas };
+        handles.borrow(&cu, stream.cu())?.vector(&cu, op, dtype, x, elements)
     }
 
     fn rearrange(&self, stream: RawStream, job: &Rearrange) -> Result<()> {

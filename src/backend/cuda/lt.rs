@@ -18,7 +18,7 @@ use super::exit;
 use super::handles::Target;
 use super::library::functions;
 use super::toolkit::{PerToolkit, Toolkit};
-use crate::backend::{Gemm, Operand, Span};
+use crate::backend::{Activation, Gemm, Operand, Span};
 use crate::dtype::DType;
 use crate::error::Result;
 
@@ -27,6 +27,7 @@ mod sys {
 }
 
 const MOST_PLANS: usize = 4096;
+const BIAS_ALIGNMENT: u64 = 16;
 
 functions! {
     /// The functions of `libcublasLt`.
@@ -77,6 +78,8 @@ struct Key {
     sizes: [u64; 4],
     /// With each address replaced by its alignment.
     operands: [Operand; 3],
+    /// Whether there is a bias.
+    epilogue: (bool, Activation),
     workspace_limit: u64,
 }
 
@@ -89,14 +92,35 @@ impl Key {
             types: (gemm.input, gemm.output, gemm.tf32),
             sizes: [gemm.m, gemm.n, gemm.k, gemm.batch],
             operands: [gemm.a, gemm.b, gemm.c].map(aligned),
+            epilogue: (gemm.bias != 0, gemm.activation),
             workspace_limit,
+        }
+    }
+}
+
+/// Sets an attribute, whose value must have its documented type.
+macro_rules! set {
+    ($cu:expr, $lib:ident.$setter:ident, $target:expr, $attribute:expr, $value:expr) => {{
+        let value = $value;
+        check($cu, $lib.$setter($target, $attribute, (&raw const value).cast(), size_of_val(&value)))?
+    }};
+}
+
+struct Descriptor(&'static Functions, Operation);
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        if let Ok(_in_flight) = exit::enter() {
+            // SAFETY: the descriptor is our own, and launches have copied what they need.
+            let _ = unsafe { self.0.cublasLtMatmulDescDestroy(self.1) };
         }
     }
 }
 
 pub(super) struct Plan {
     lib: &'static Functions,
-    operation: Operation,
+    key: Key,
+    operation: Descriptor,
     /// Of `a`, `b` and `c`.
     layouts: [Layout; 3],
     preference: Preference,
@@ -134,6 +158,9 @@ impl Lt {
     }
 
     pub fn plan(&self, cu: &Bound, gemm: &Gemm, workspace_limit: u64) -> Result<Option<Arc<Plan>>> {
+        if !gemm.bias.is_multiple_of(BIAS_ALIGNMENT) {
+            return Ok(None);
+        }
         let key = Key::of(gemm, workspace_limit);
         if let Some(plan) = self.plans.get(&key) {
             return Ok(plan.clone());
@@ -151,46 +178,75 @@ impl Lt {
         Ok(plan)
     }
 
-    /// The library is column-major, so it is asked for the transpose of the result: its A is our `b`.
-    fn make_plan(&self, cu: &Bound, key: &Key) -> Result<Option<Plan>> {
+    fn describe(&self, cu: &Bound, key: &Key, bias: u64) -> Result<Descriptor> {
+        use sys::cublasLtEpilogue_t::*;
         use sys::cublasLtMatmulDescAttributes_t::*;
-        use sys::cublasLtMatmulPreferenceAttributes_t::*;
-        use sys::cublasLtMatrixLayoutAttribute_t::*;
-        let (lib, (input, output, tf32), [m, n, k, batch], [a, b, c]) =
-            (self.lib, key.types, key.sizes, key.operands);
-        let mut plan = Plan {
-            lib,
-            operation: null_mut(),
-            layouts: [null_mut(); 3],
-            preference: null_mut(),
-            algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] },
-            workspace: 0,
+        let (lib, (input, _, tf32), [a, b, _], mut operation) =
+            (self.lib, key.types, key.operands, null_mut());
+        let epilogue = match key.epilogue {
+            (false, Activation::None) => CUBLASLT_EPILOGUE_DEFAULT,
+            (false, Activation::Relu) => CUBLASLT_EPILOGUE_RELU,
+            (false, Activation::Gelu) => CUBLASLT_EPILOGUE_GELU,
+            (true, Activation::None) => CUBLASLT_EPILOGUE_BIAS,
+            (true, Activation::Relu) => CUBLASLT_EPILOGUE_RELU_BIAS,
+            (true, Activation::Gelu) => CUBLASLT_EPILOGUE_GELU_BIAS,
         };
-        macro_rules! set {
-            ($setter:ident, $target:expr, $attribute:expr, $value:expr) => {{
-                let value = $value;
-                check(cu, lib.$setter($target, $attribute, (&raw const value).cast(), size_of_val(&value)))?
-            }};
-        }
-        let (mut best, mut found) = (MaybeUninit::<sys::cublasLtMatmulHeuristicResult_t>::zeroed(), 0);
-        // SAFETY: each attribute has its documented type, and the plan destroys whatever has been made. Of the
-        // result only plain numbers are read.
+        // SAFETY: each attribute has its documented type.
         unsafe {
             check(
                 cu,
-                lib.cublasLtMatmulDescCreate(
-                    &mut plan.operation,
-                    compute_type(input, tf32),
-                    scalar_type(input),
-                ),
+                lib.cublasLtMatmulDescCreate(&mut operation, compute_type(input, tf32), scalar_type(input)),
             )?;
+            let made = Descriptor(lib, operation);
             for (attribute, value) in [
                 (CUBLASLT_MATMUL_DESC_TRANSA, i32::from(b.transposed)),
                 (CUBLASLT_MATMUL_DESC_TRANSB, i32::from(a.transposed)),
                 (CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, self.units as i32),
             ] {
-                set!(cublasLtMatmulDescSetAttribute, plan.operation, attribute, value);
+                set!(cu, lib.cublasLtMatmulDescSetAttribute, operation, attribute, value);
             }
+            if epilogue != CUBLASLT_EPILOGUE_DEFAULT {
+                set!(
+                    cu,
+                    lib.cublasLtMatmulDescSetAttribute,
+                    operation,
+                    CUBLASLT_MATMUL_DESC_EPILOGUE,
+                    epilogue as u32
+                );
+            }
+            if key.epilogue.0 {
+                set!(
+                    cu,
+                    lib.cublasLtMatmulDescSetAttribute,
+                    operation,
+                    CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                    bias
+                );
+            }
+            Ok(made)
+        }
+    }
+
+    /// The library is column-major, so it is asked for the transpose of the result: its A is our `b`.
+    fn make_plan(&self, cu: &Bound, key: &Key) -> Result<Option<Plan>> {
+        use sys::cublasLtMatmulPreferenceAttributes_t::*;
+        use sys::cublasLtMatrixLayoutAttribute_t::*;
+        let (lib, (input, output, _), [m, n, k, batch], [a, b, c]) =
+            (self.lib, key.types, key.sizes, key.operands);
+        let mut plan = Plan {
+            lib,
+            key: *key,
+            // Only the alignment of the bias counts here.
+            operation: self.describe(cu, key, BIAS_ALIGNMENT)?,
+            layouts: [null_mut(); 3],
+            preference: null_mut(),
+            algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] },
+            workspace: 0,
+        };
+        let (mut best, mut found) = (MaybeUninit::<sys::cublasLtMatmulHeuristicResult_t>::zeroed(), 0);
+        // SAFETY: each attribute has its documented type, and the plan destroys whatever has been made. Of the
+        // result only plain numbers are read.
+        unsafe {
             let shapes = [(a, input, m, k), (b, input, k, n), (c, output, m, n)];
             for (layout, (operand, dtype, rows, columns)) in plan.layouts.iter_mut().zip(shapes) {
                 let (run, runs) = if operand.transposed { (rows, columns) } else { (columns, rows) };
@@ -207,13 +263,19 @@ impl Lt {
                 if batch > 1 {
                     let (count, step) =
                         (CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
-                    set!(cublasLtMatrixLayoutSetAttribute, *layout, count, batch as i32);
-                    set!(cublasLtMatrixLayoutSetAttribute, *layout, step, operand.batch_stride as i64);
+                    set!(cu, lib.cublasLtMatrixLayoutSetAttribute, *layout, count, batch as i32);
+                    set!(
+                        cu,
+                        lib.cublasLtMatrixLayoutSetAttribute,
+                        *layout,
+                        step,
+                        operand.batch_stride as i64
+                    );
                 }
             }
             check(cu, lib.cublasLtMatmulPreferenceCreate(&mut plan.preference))?;
             let limit = CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
-            set!(cublasLtMatmulPreferenceSetAttribute, plan.preference, limit, key.workspace_limit);
+            set!(cu, lib.cublasLtMatmulPreferenceSetAttribute, plan.preference, limit, key.workspace_limit);
             // Partial sums are never rounded to half precision.
             let reductions = match output.size() {
                 2 => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
@@ -226,12 +288,12 @@ impl Lt {
                 (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c.address as u32),
                 (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c.address as u32),
             ] {
-                set!(cublasLtMatmulPreferenceSetAttribute, plan.preference, attribute, value);
+                set!(cu, lib.cublasLtMatmulPreferenceSetAttribute, plan.preference, attribute, value);
             }
             let ([a, b, c], best) = (plan.layouts, best.as_mut_ptr());
             let status = lib.cublasLtMatmulAlgoGetHeuristic(
                 self.handle as _,
-                plan.operation,
+                plan.operation.1,
                 b,
                 a,
                 c,
@@ -261,11 +323,14 @@ impl Lt {
     ) -> Result<()> {
         let [alpha, beta] = [gemm.alpha, gemm.beta].map(|value| Scalar::new(gemm.input, value));
         let ([a, b, c], result) = (plan.layouts, gemm.c.address as *mut c_void);
+        // Threads share a plan, and a descriptor holds the address of its bias.
+        let own = (gemm.bias != 0).then(|| self.describe(cu, &plan.key, gemm.bias)).transpose()?;
+        let operation = own.as_ref().unwrap_or(&plan.operation).1;
         // SAFETY: the plan is for this shape, and by the driver's contract all the memory is mapped.
         #[rustfmt::skip]
         let status = unsafe {
             self.lib.cublasLtMatmul(
-                self.handle as _, plan.operation, alpha.pointer(), gemm.b.address as _, b, gemm.a.address as _, a,
+                self.handle as _, operation, alpha.pointer(), gemm.b.address as _, b, gemm.a.address as _, a,
                 beta.pointer(), result, c, result, c, &plan.algorithm, workspace.address as _,
                 plan.workspace as usize, stream.cast(),
             )
@@ -281,9 +346,6 @@ impl Drop for Plan {
         unsafe {
             for layout in self.layouts.into_iter().filter(|layout| !layout.is_null()) {
                 let _ = self.lib.cublasLtMatrixLayoutDestroy(layout);
-            }
-            if !self.operation.is_null() {
-                let _ = self.lib.cublasLtMatmulDescDestroy(self.operation);
             }
             if !self.preference.is_null() {
                 let _ = self.lib.cublasLtMatmulPreferenceDestroy(self.preference);

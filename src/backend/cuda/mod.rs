@@ -10,6 +10,7 @@ mod compute;
 mod cublas;
 mod cusolver;
 mod exit;
+mod graph;
 mod handles;
 mod homes;
 mod library;
@@ -211,6 +212,7 @@ impl Driver for Cuda {
     }
 
     fn close(&self, device: usize) {
+        let _no_capture = CAPTURES.read();
         // A poisoned card keeps everything: nobody can tell whether its work has stopped.
         if self.bind(device).map(|cu| self.devices[device].libraries.clear(&cu)).is_ok() {
             self.card(device).close(&self.poison, device);
@@ -219,6 +221,8 @@ impl Driver for Cuda {
     }
 
     fn trim_handles(&self, device: usize) -> Result<()> {
+        // Destroying a handle waits for the device.
+        let _no_capture = CAPTURES.read();
         self.devices[device].libraries.trim(&self.bind(device)?)
     }
 
@@ -227,7 +231,7 @@ impl Driver for Cuda {
     }
 
     fn synchronize_device(&self, device: usize) -> Result<()> {
-        let cu = self.bind(device)?;
+        let (cu, _no_capture) = (self.bind(device)?, CAPTURES.read());
         // SAFETY: this takes no arguments. The primary context's work includes that of its partitions.
         cu.check(unsafe { cu.cuCtxSynchronize() })
     }

@@ -1,12 +1,14 @@
 //! Products and vector operations. Each runs on its stream's thread alone, so its result never varies.
 
+use std::f64::consts::FRAC_2_PI;
+
 use faer::linalg::matmul::matmul;
 use faer::traits::RealField;
 use faer::traits::math_utils::from_f64;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 use half::{bf16, f16};
 
-use crate::backend::{Gemm, Operand, Rearrange, VectorOp};
+use crate::backend::{Activation, Gemm, MapFloats, Operand, Rearrange, VectorOp};
 use crate::dtype::DType;
 
 /// Floats in device memory, seen as `f64`.
@@ -39,8 +41,8 @@ impl Floats {
             match self.0 {
                 DType::F64 => *(self.1 as *mut f64).add(index) = value,
                 DType::F32 => *(self.1 as *mut f32).add(index) = value as f32,
-                DType::F16 => *(self.1 as *mut f16).add(index) = f16::from_f64(value),
-                _ => *(self.1 as *mut bf16).add(index) = bf16::from_f64(value),
+                DType::F16 => *(self.1 as *mut f16).add(index) = f16::from_f32(value as f32),
+                _ => *(self.1 as *mut bf16).add(index) = bf16::from_f32(value as f32),
             }
         }
     }
@@ -64,6 +66,7 @@ pub(super) unsafe fn gemm(gemm: &Gemm) {
             a: nth(gemm.a, gemm.input),
             b: nth(gemm.b, gemm.input),
             c: nth(gemm.c, gemm.output),
+            batch: 1,
             ..*gemm
         };
         // SAFETY: as for this function.
@@ -94,6 +97,7 @@ unsafe fn multiply<T: RealField + Copy>(gemm: &Gemm) {
         let c = MatMut::from_raw_parts_mut(gemm.c.address as *mut T, m, n, stride as isize, 1);
         let accumulate = if gemm.beta == 0.0 { Accum::Replace } else { Accum::Add };
         matmul(c, accumulate, view(gemm.a, m, k), view(gemm.b, k, n), from_f64(gemm.alpha), Par::Seq);
+        gemm.epilogue().inspect(|job| map_floats(job));
     }
 }
 
@@ -106,13 +110,13 @@ unsafe fn multiply_halves(gemm: &Gemm) {
     };
     let (a, b, mut product) = (widen(gemm.a, m, k), widen(gemm.b, k, n), Mat::<f32>::zeros(m, n));
     matmul(product.as_mut(), Accum::Replace, a.as_ref(), b.as_ref(), gemm.alpha as f32, Par::Seq);
-    // SAFETY: the caller vouches for the result.
-    let c = unsafe { Floats::at(gemm.output, gemm.c.address) };
+    // SAFETY: the caller vouches for the result and the bias.
+    let [c, bias] = [gemm.c.address, gemm.bias].map(|address| unsafe { Floats::at(gemm.output, address) });
     for row in 0..m {
         for column in 0..n {
             let at = row * gemm.c.stride as usize + column;
             let kept = if gemm.beta == 0.0 { 0.0 } else { gemm.beta * c.get(at) };
-            c.set(at, f64::from(product[(row, column)]) + kept);
+            c.set(at, finished(f64::from(product[(row, column)]) + kept, bias, column, gemm.activation));
         }
     }
 }
@@ -131,6 +135,26 @@ pub(super) unsafe fn vector(op: VectorOp, dtype: DType, x: u64, elements: usize)
             let scale = f64::from_bits(largest.to_bits() & f64::INFINITY.to_bits());
             at(result).set(0, scale * all.map(|i| (x.get(i) / scale).powi(2)).sum::<f64>().sqrt());
         }
+    }
+}
+
+/// `activation(x + bias[column])`, where a bias at 0 is none.
+fn finished(x: f64, bias: Floats, column: usize, activation: Activation) -> f64 {
+    let x = if bias.1 == 0 { x } else { x + bias.get(column) };
+    match activation {
+        Activation::Relu if x < 0.0 => 0.0,
+        Activation::None | Activation::Relu => x,
+        Activation::Gelu => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+    }
+}
+
+pub(super) unsafe fn map_floats(job: &MapFloats) {
+    let [from, to] = job.types;
+    // SAFETY: the caller vouches for all three.
+    let (from, bias, to) =
+        unsafe { (Floats::at(from, job.from), Floats::at(to, job.bias), Floats::at(to, job.to)) };
+    for index in 0..job.elements as usize {
+        to.set(index, finished(from.get(index), bias, index % job.columns.max(1) as usize, job.activation));
     }
 }
 

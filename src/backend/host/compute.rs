@@ -23,6 +23,11 @@ impl Compute for Host {
         self.enqueue(stream, move || unsafe { blas::gemm(&gemm) })
     }
 
+    fn map_floats(&self, stream: RawStream, &job: &MapFloats) -> Result<()> {
+        // SAFETY: as in `gemm`.
+        self.enqueue(stream, move || unsafe { blas::map_floats(&job) })
+    }
+
     fn vector(&self, stream: RawStream, op: VectorOp, dtype: DType, x: u64, elements: u64) -> Result<()> {
         // SAFETY: as in `gemm`.
         self.enqueue(stream, move || unsafe { blas::vector(op, dtype, x, elements as usize) })

@@ -6,6 +6,7 @@ mod independence;
 mod limits;
 mod mixed;
 mod queueing;
+mod recordings;
 mod saving;
 mod spill;
 

@@ -8,10 +8,10 @@ package io.ctxpool;
 public final class Blas {
   private static final GemmOptions PLAIN = GemmOptions.builder().build();
 
-  private final Context ctx;
+  private final Target target;
 
-  Blas(Context ctx) {
-    this.ctx = ctx;
+  Blas(Target target) {
+    this.target = target;
   }
 
   /**
@@ -25,18 +25,23 @@ public final class Blas {
     gemm(a, b, c, PLAIN);
   }
 
-  /** Computes {@code c = alpha·a·b + beta·c}, where either input may be transposed. */
+  /**
+   * Computes {@code c = activation(alpha·a·b + beta·c + bias)}, where either input may be
+   * transposed.
+   */
   public void gemm(DeviceBuffer a, DeviceBuffer b, DeviceBuffer c, GemmOptions options) {
-    ctx.calls()
+    target
+        .using(a, b, c, options.bias)
         .run(
             caller ->
                 NativeCompute.gemm(
                     caller,
-                    ctx.pool.handle,
-                    ctx.token,
+                    target.pool(),
+                    target.token(),
                     a.handle,
                     b.handle,
                     c.handle,
+                    options.bias == null ? 0 : options.bias.handle,
                     options.flags,
                     options.alpha,
                     options.beta));
@@ -49,13 +54,17 @@ public final class Blas {
 
   /** Computes {@code y = alpha·a·x + beta·y}, where {@code a} may be transposed. */
   public void gemv(DeviceBuffer a, DeviceBuffer x, DeviceBuffer y, GemmOptions options) {
-    ctx.calls()
+    if (options.bias != null) {
+      throw new IllegalArgumentException("gemv takes no bias; use gemm, with x as one row");
+    }
+    target
+        .using(a, x, y)
         .run(
             caller ->
                 NativeCompute.gemv(
                     caller,
-                    ctx.pool.handle,
-                    ctx.token,
+                    target.pool(),
+                    target.token(),
                     a.handle,
                     x.handle,
                     y.handle,
@@ -66,30 +75,33 @@ public final class Blas {
 
   /** Computes {@code y = alpha·x + y} over all the elements of two buffers of one type and size. */
   public void axpy(double alpha, DeviceBuffer x, DeviceBuffer y) {
-    ctx.calls()
+    target
+        .using(x, y)
         .run(
             caller ->
-                NativeCompute.axpy(caller, ctx.pool.handle, ctx.token, alpha, x.handle, y.handle));
+                NativeCompute.axpy(
+                    caller, target.pool(), target.token(), alpha, x.handle, y.handle));
   }
 
   /** Computes {@code x = alpha·x}. An {@code alpha} of 0 gives zeros, whatever {@code x} held. */
   public void scal(double alpha, DeviceBuffer x) {
-    ctx.calls()
-        .run(caller -> NativeCompute.scal(caller, ctx.pool.handle, ctx.token, alpha, x.handle));
+    target
+        .using(x)
+        .run(caller -> NativeCompute.scal(caller, target.pool(), target.token(), alpha, x.handle));
   }
 
   /** The sum of the products of the elements, in {@code F32} or {@code F64}. Waits for it. */
   public double dot(DeviceBuffer x, DeviceBuffer y) {
     return number(
-        caller -> NativeCompute.dot(caller, ctx.pool.handle, ctx.token, x.handle, y.handle));
+        caller -> NativeCompute.dot(caller, target.pool(), target.token(), x.handle, y.handle));
   }
 
   /** The Euclidean norm of all the elements, in {@code F32} or {@code F64}. Waits for it. */
   public double nrm2(DeviceBuffer x) {
-    return number(caller -> NativeCompute.nrm2(caller, ctx.pool.handle, ctx.token, x.handle));
+    return number(caller -> NativeCompute.nrm2(caller, target.pool(), target.token(), x.handle));
   }
 
   private double number(Calls.LongCall call) {
-    return Double.longBitsToDouble(ctx.calls().get(call));
+    return Double.longBitsToDouble(target.calls().get(call));
   }
 }

@@ -2,6 +2,7 @@ package io.ctxpool;
 
 import java.nio.ByteBuffer;
 import java.util.List;
+import java.util.Map;
 import java.util.Objects;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Consumer;
@@ -40,7 +41,10 @@ public sealed class Context permits Lease {
     return calls().get(caller -> NativeContext.streamHandle(caller, pool.handle, token));
   }
 
-  /** Fills a buffer of {@code F32} or {@code C64} from an array of the same size. */
+  /**
+   * Fills a buffer of {@code F32} or {@code C64}, or rounding one of {@code F16} or {@code BF16},
+   * from an array of the same size.
+   */
   public void upload(DeviceBuffer buffer, float[] from) {
     transfer(UPLOAD, buffer, null, 'F', from, 0, from.length);
   }
@@ -113,7 +117,10 @@ public sealed class Context permits Lease {
     transfer(UPLOAD, buffer, offset, from);
   }
 
-  /** Reads a buffer of {@code F32} or {@code C64} into an array of the same size. */
+  /**
+   * Reads a buffer of {@code F32}, {@code F16}, {@code BF16} or {@code C64} into an array of the
+   * same size.
+   */
   public void download(DeviceBuffer buffer, float[] into) {
     transfer(DOWNLOAD, buffer, null, 'F', into, 0, into.length);
   }
@@ -186,6 +193,35 @@ public sealed class Context permits Lease {
     transfer(DOWNLOAD, buffer, offset, into);
   }
 
+  /** Reads a buffer of {@code F32}, {@code F16}, {@code BF16} or {@code C64} into a new array. */
+  public float[] downloadFloats(DeviceBuffer buffer) {
+    float[] values =
+        new float[arrayLength(buffer, (buffer.dtype() == DType.C64 ? 2 : 1) * buffer.elements())];
+    download(buffer, values);
+    return values;
+  }
+
+  /** Reads a buffer of {@code F64} into a new array. */
+  public double[] downloadDoubles(DeviceBuffer buffer) {
+    double[] values = new double[arrayLength(buffer, buffer.elements())];
+    download(buffer, values);
+    return values;
+  }
+
+  /** Reads a buffer of {@code I32} or {@code U32} into a new array. */
+  public int[] downloadInts(DeviceBuffer buffer) {
+    int[] values = new int[arrayLength(buffer, buffer.elements())];
+    download(buffer, values);
+    return values;
+  }
+
+  /** Reads a buffer of {@code I64} or {@code U64} into a new array. */
+  public long[] downloadLongs(DeviceBuffer buffer) {
+    long[] values = new long[arrayLength(buffer, buffer.elements())];
+    download(buffer, values);
+    return values;
+  }
+
   /**
    * Starts filling a buffer from the start of pinned memory, on the copy stream. Later calls that
    * use the buffer go behind it. Leave the pinned bytes alone until the future completes.
@@ -217,6 +253,9 @@ public sealed class Context permits Lease {
   /**
    * Copies one buffer to another with the same type and number of elements. One of them may be on
    * another device. For a part, pass views.
+   *
+   * <p>Within a device it also converts between {@code F32}, {@code F16} and {@code BF16}, to the
+   * nearest. What is too large becomes infinite.
    */
   public void copy(DeviceBuffer from, DeviceBuffer to) {
     calls().run(caller -> NativeContext.copy(caller, pool.handle, token, from.handle, to.handle));
@@ -229,7 +268,7 @@ public sealed class Context permits Lease {
 
   /** Matrix products and vector operations. */
   public Blas blas() {
-    return new Blas(this);
+    return new Blas(target());
   }
 
   /** Factorisations and linear systems. */
@@ -239,7 +278,23 @@ public sealed class Context permits Lease {
 
   /** Enqueues a kernel, once its arguments have been checked against its parameters. */
   public void launch(Launch launch) {
-    launch.runOn(this);
+    launch.runOn(target());
+  }
+
+  /**
+   * Enqueues a recording's calls, as one piece of work. Nothing is enqueued if one of its buffers
+   * is closed.
+   */
+  public void run(Recording recording) {
+    run(recording, Map.of());
+  }
+
+  /**
+   * As {@link #run(Recording)}, where each value takes the place of its key, a recorded buffer of
+   * the same type and shape.
+   */
+  public void run(Recording recording, Map<DeviceBuffer, DeviceBuffer> bindings) {
+    recording.runOn(this, bindings);
   }
 
   /**
@@ -276,6 +331,18 @@ public sealed class Context permits Lease {
 
   Calls calls() {
     return pool.runtime.calls;
+  }
+
+  private Target target() {
+    return new Target(calls(), pool.handle, token, this, null);
+  }
+
+  private static int arrayLength(DeviceBuffer buffer, long values) {
+    if (values > Integer.MAX_VALUE - 8) {
+      throw new IllegalArgumentException(
+          buffer + " is too long for an array; download slices of it");
+    }
+    return (int) values;
   }
 
   private void transfer(

@@ -63,7 +63,9 @@ public final class Device {
 
   /** An anonymous buffer of zeros: scratch, reclaimed if not closed and left out of checkpoints. */
   public DeviceBuffer allocate(DType dtype, long... shape) {
-    return anonymous(dtype, shape.clone(), true);
+    long[] own = shape.clone();
+    return new DeviceBuffer(
+        this, anonymous(dtype, own, /* zeros= */ true), null, dtype, own, null, 0);
   }
 
   /** A named buffer in the root scope that holds whatever its memory held before. */
@@ -74,7 +76,12 @@ public final class Device {
   /** An anonymous buffer that holds whatever its memory held before. */
   public DeviceBuffer allocateUninitialized(DType dtype, long... shape) {
     long[] own = shape.clone();
-    int rank = own.length;
+    return new DeviceBuffer(this, uninitialized(dtype, own), null, dtype, own, null, 0);
+  }
+
+  /** The handle of a new anonymous buffer. */
+  long uninitialized(DType dtype, long[] shape) {
+    int rank = shape.length;
     long handle =
         NativeBuffer.reuse(
             Calls.caller(),
@@ -82,13 +89,11 @@ public final class Device {
             index,
             dtype.code(),
             rank,
-            rank > 0 ? own[0] : 0,
-            rank > 1 ? own[1] : 0,
-            rank > 2 ? own[2] : 0,
-            rank > 3 ? own[3] : 0);
-    return handle == 0
-        ? anonymous(dtype, own, false)
-        : new DeviceBuffer(this, handle, null, dtype, own, null, 0);
+            rank > 0 ? shape[0] : 0,
+            rank > 1 ? shape[1] : 0,
+            rank > 2 ? shape[2] : 0,
+            rank > 3 ? shape[3] : 0);
+    return handle != 0 ? handle : anonymous(dtype, shape, /* zeros= */ false);
   }
 
   /**
@@ -106,11 +111,9 @@ public final class Device {
     return "device " + index + " (" + name + ")";
   }
 
-  private DeviceBuffer anonymous(DType dtype, long[] shape, boolean zeros) {
+  private long anonymous(DType dtype, long[] shape, boolean zeros) {
     int code = dtype.code();
-    long handle =
-        runtime.calls.get(
-            caller -> NativeBuffer.allocate(caller, runtime.handle, index, code, shape, zeros));
-    return new DeviceBuffer(this, handle, null, dtype, shape, null, 0);
+    return runtime.calls.get(
+        caller -> NativeBuffer.allocate(caller, runtime.handle, index, code, shape, zeros));
   }
 }

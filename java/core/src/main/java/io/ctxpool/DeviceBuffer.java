@@ -33,7 +33,8 @@ public final class DeviceBuffer implements AutoCloseable {
   /** Tells a named buffer from earlier and later ones of its name. 0 for any other. */
   private final long serial;
 
-  private final Resource resource;
+  /** Null if its lease closes it. */
+  private final @Nullable Resource resource;
 
   DeviceBuffer(
       Device device,
@@ -54,6 +55,33 @@ public final class DeviceBuffer implements AutoCloseable {
         name == null && base == null
             ? Resource.owning(this, device.runtime, ANONYMOUS, handle, sizeBytes())
             : Resource.of(this, device.runtime, base == null ? NAMED : VIEW, handle);
+  }
+
+  private DeviceBuffer(
+      Device device, long handle, DType dtype, long[] shape, Resource.@Nullable Kind kind) {
+    this.device = device;
+    this.handle = handle;
+    this.name = null;
+    this.dtype = dtype;
+    this.shape = shape;
+    this.base = null;
+    this.serial = 0;
+    this.resource = kind == null ? null : Resource.of(this, device.runtime, kind, handle);
+  }
+
+  /** An anonymous buffer whose handle a lease gives up. */
+  static DeviceBuffer temporary(Device device, long handle, DType dtype, long[] shape) {
+    return new DeviceBuffer(device, handle, dtype, shape, null);
+  }
+
+  /** One whose memory a recorder gives up. */
+  static DeviceBuffer standIn(Device device, long handle, DType dtype, long[] shape) {
+    return new DeviceBuffer(device, handle, dtype, shape, VIEW);
+  }
+
+  /** A view's base, or else this. */
+  DeviceBuffer whole() {
+    return Objects.requireNonNullElse(base, this);
   }
 
   /** Takes over the handle of a named buffer. */
@@ -170,7 +198,11 @@ public final class DeviceBuffer implements AutoCloseable {
       if (name != null && base == null) {
         device.runtime.finals.beforeClose();
       }
-      resource.close();
+      if (resource != null) {
+        resource.close();
+      } else {
+        NativeBuffer.forget(handle, true);
+      }
     } finally {
       Reference.reachabilityFence(this);
     }
@@ -199,8 +231,7 @@ public final class DeviceBuffer implements AutoCloseable {
 
   private DeviceBuffer view(long view, long[] viewShape) {
     try {
-      return new DeviceBuffer(
-          device, view, name, dtype, viewShape, Objects.requireNonNullElse(base, this), 0);
+      return new DeviceBuffer(device, view, name, dtype, viewShape, whole(), 0);
     } finally {
       Reference.reachabilityFence(this);
     }

@@ -1,13 +1,22 @@
 package io.ctxpool;
 
-/** The rarer choices of a product, which is {@code c = alpha·a·b + beta·c}. */
+import java.util.Objects;
+import org.jspecify.annotations.Nullable;
+
+/** The rarer choices of a product, which is {@code c = activation(alpha·a·b + beta·c + bias)}. */
 public final class GemmOptions {
   final int flags;
   final double alpha;
   final double beta;
+  final @Nullable DeviceBuffer bias;
 
   private GemmOptions(Builder builder) {
-    flags = (builder.transposeA ? 1 : 0) | (builder.transposeB ? 2 : 0) | (builder.tf32 ? 4 : 0);
+    flags =
+        (builder.transposeA ? 1 : 0)
+            | (builder.transposeB ? 2 : 0)
+            | (builder.tf32 ? 4 : 0)
+            | (builder.activation.code << 3);
+    bias = builder.bias;
     alpha = builder.alpha;
     beta = builder.beta;
   }
@@ -24,6 +33,8 @@ public final class GemmOptions {
     private boolean tf32;
     private double alpha = 1;
     private double beta;
+    private @Nullable DeviceBuffer bias;
+    private Activation activation = Activation.NONE;
 
     private Builder() {}
 
@@ -54,6 +65,18 @@ public final class GemmOptions {
     /** Lets a GPU round {@code F32} input to 10 bits of mantissa, for its tensor cores. */
     public Builder tf32(boolean allowed) {
       this.tf32 = allowed;
+      return this;
+    }
+
+    /** Adds this vector, of the type of {@code c}, to each row of the result. */
+    public Builder bias(DeviceBuffer bias) {
+      this.bias = Objects.requireNonNull(bias, "bias");
+      return this;
+    }
+
+    /** Applied to each element last. */
+    public Builder activation(Activation activation) {
+      this.activation = Objects.requireNonNull(activation, "activation");
       return this;
     }
 

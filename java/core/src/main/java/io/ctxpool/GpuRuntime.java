@@ -13,6 +13,7 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentLinkedQueue;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.locks.ReentrantLock;
+import java.util.function.Consumer;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
 import org.jspecify.annotations.Nullable;
@@ -145,6 +146,14 @@ public final class GpuRuntime extends Scope {
   public Kernel loadKernel(String name, KernelSource source) {
     calls.run(caller -> NativeCompute.loadKernel(caller, handle, name, source.ptx, source.text));
     return new Kernel(this, name);
+  }
+
+  /**
+   * Records the calls that {@code calls} makes, for contexts of {@code device} to {@linkplain
+   * Context#run(Recording) run}.
+   */
+  public Recording record(int device, Consumer<Recorder> calls) {
+    return Recorder.record(device(device), calls);
   }
 
   /** A kernel that was loaded, or that a restore brought back. */

@@ -33,14 +33,15 @@ public final class Launch {
     return new Builder(Objects.requireNonNull(kernel, "kernel"));
   }
 
-  void runOn(Context ctx) {
-    ctx.calls()
+  void runOn(Target target) {
+    target
+        .calls()
         .run(
             caller ->
                 NativeCompute.launch(
                     caller,
-                    ctx.pool.handle,
-                    ctx.token,
+                    target.pool(),
+                    target.token(),
                     kernel.runtime.handle,
                     kernel.name(),
                     geometry,

@@ -55,6 +55,24 @@ public final class Lease extends Context implements AutoCloseable {
   }
 
   /**
+   * An anonymous buffer that is closed with this lease, and holds whatever its memory held before.
+   */
+  public DeviceBuffer temporary(DType dtype, long... shape) {
+    try {
+      Device device = device();
+      long[] own = shape.clone();
+      long handle = device.uninitialized(dtype, own);
+      if (!entry.temporaries().add(handle) || isClosed()) {
+        NativeBuffer.forget(handle, true);
+        throw new IllegalStateException("this lease is closed; acquire another");
+      }
+      return DeviceBuffer.temporary(device, handle, dtype, own);
+    } finally {
+      Reference.reachabilityFence(this);
+    }
+  }
+
+  /**
    * Closes it after its work has failed halfway. The scopes that it named, or else the whole
    * runtime, are then {@linkplain Scope#isTorn torn}. Once it is closed, this does nothing.
    */
@@ -73,9 +91,9 @@ public final class Lease extends Context implements AutoCloseable {
   @Override
   public void close() {
     try {
-      entry.release();
-      VarHandle.releaseFence();
       closed = true;
+      VarHandle.releaseFence();
+      entry.release();
     } finally {
       Reference.reachabilityFence(this);
     }

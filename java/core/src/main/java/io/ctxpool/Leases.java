@@ -1,6 +1,7 @@
 package io.ctxpool;
 
 import java.lang.ref.PhantomReference;
+import java.util.Objects;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.Consumer;
@@ -50,6 +51,7 @@ final class Leases {
     private final long token;
     private final Owners.Owner owner;
     private final @Nullable Throwable origin = pool.runtime.leaks.origin("acquired here");
+    private volatile @Nullable Temporaries temporaries;
 
     private Entry(Lease lease, long token, Owners.Owner owner) {
       super(lease, Daemons.UNREACHABLE);
@@ -62,7 +64,27 @@ final class Leases {
       return NativePool.isFirst(token) && owner.key() == null;
     }
 
+    Temporaries temporaries() {
+      Temporaries known = temporaries;
+      return known != null ? known : makeTemporaries();
+    }
+
+    private synchronized Temporaries makeTemporaries() {
+      Temporaries made = Objects.requireNonNullElseGet(temporaries, Temporaries::new);
+      temporaries = made;
+      return made;
+    }
+
+    private void closeTemporaries() {
+      Temporaries known = temporaries;
+      if (known != null) {
+        known.close();
+      }
+    }
+
+    /** The temporaries go first, so that whoever gets the context has their room too. */
     void release() {
+      closeTemporaries();
       if (pool.release(token)) {
         ended();
       }
@@ -70,6 +92,7 @@ final class Leases {
 
     @Override
     public void reclaim() {
+      closeTemporaries();
       if (NativePool.reclaim(pool.handle, token, true)) {
         ended();
         pool.runtime.leaks.lease(pool.toString(), owner.label(), origin);

@@ -11,6 +11,7 @@ final class NativeCompute {
       long a,
       long b,
       long c,
+      long bias,
       int flags,
       double alpha,
       double beta);

@@ -82,7 +82,7 @@ public final class Task<T extends @Nullable Object> {
 
   /** One kernel launch. It prefers the device of its buffers. */
   public static Task<@Nullable Void> launch(Launch launch) {
-    Task<@Nullable Void> task = running(launch::runOn);
+    Task<@Nullable Void> task = running(ctx -> ctx.launch(launch));
     return launch.buffers.isEmpty()
         ? task
         : task.preferDevice(launch.buffers.get(0).device().index());
