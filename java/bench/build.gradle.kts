@@ -5,6 +5,7 @@ apply(from = rootProject.file("gradle/java-module.gradle.kts"))
 dependencies {
     implementation(project(":core"))
     implementation(libs.jmh.core)
+    implementation(libs.commons.dbcp2) { isTransitive = false }
     implementation(libs.commons.pool2)
     implementation(libs.hikaricp)
     runtimeOnly(libs.slf4j.nop)

@@ -53,8 +53,25 @@ void multiply(const Worker& worker, const Memory& a, int n, bool bf16) {
   }
 }
 
-template <bool locked>
+using Graph = std::shared_ptr<CUgraphExec_st>;
+
+template <class Enqueue>
+Graph capture(const Stream& stream, Enqueue&& enqueue) {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t runnable = nullptr;
+  CHECK(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed));
+  enqueue();
+  CHECK(cudaStreamEndCapture(stream.get(), &graph));
+  CHECK(cudaGraphInstantiateWithFlags(&runnable, graph, 0));
+  CHECK(cudaGraphDestroy(graph));
+  return Graph(runnable, cudaGraphExecDestroy);
+}
+
+enum Way { OWN, LOCKED, GRAPH };
+
+template <Way way>
 Numbers products(const Request& request) {
+  const bool locked = way == LOCKED;
   const bool bf16 = request.text(3) == "BF16";
   const size_t n = request.count(4), batch = request.count(5), threads = request.count(6);
   const std::vector<char> values = random_values(n * n, bf16 ? 2 : 4);
@@ -71,10 +88,18 @@ Numbers products(const Request& request) {
     workers.push_back(worker);
   }
 
+  std::vector<Graph> graphs;
+  for (size_t thread = 0; way == GRAPH && thread < threads; thread++) {
+    graphs.push_back(capture(workers[thread].stream, [&] {
+      for (size_t i = 0; i < batch; i++) multiply(workers[thread], a, n, bf16);
+    }));
+  }
+
   std::mutex lock;
   const double batches = Schedule(request).per_second(threads, [&](size_t thread) {
     const Worker& worker = workers[thread];
-    for (size_t i = 0; i < batch; i++) {
+    if (way == GRAPH) CHECK(cudaGraphLaunch(graphs[thread].get(), worker.stream.get()));
+    for (size_t i = 0; way != GRAPH && i < batch; i++) {
       std::unique_lock<std::mutex> guard(lock, std::defer_lock);
       if (locked) {
         guard.lock();
@@ -89,4 +114,6 @@ Numbers products(const Request& request) {
 
 }  // namespace
 
-int main() { return serve(open_device, {{"own", products<false>}, {"locked", products<true>}}); }
+int main() {
+  return serve(open_device, {{"own", products<OWN>}, {"locked", products<LOCKED>}, {"graph", products<GRAPH>}});
+}

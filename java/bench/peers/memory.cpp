@@ -68,7 +68,8 @@ Numbers within_the_device(const Request& request) {
   return {time_copy(to, from, request, cudaMemcpyDeviceToDevice)};
 }
 
-// SCHEDULE BYTES: pairs a second, from a pool that keeps its memory.
+// SCHEDULE HELD USED BYTES...: pairs a second, from a pool that keeps its memory, with HELD blocks open at once. A
+// block that is USED is zeroed, and has its first KiB copied out.
 Numbers allocate(const Request& request) {
   const auto take = driver<CUdeviceptr*, size_t, CUstream>("cuMemAllocAsync");
   const auto give = driver<CUdeviceptr, CUstream>("cuMemFreeAsync");
@@ -77,12 +78,21 @@ Numbers allocate(const Request& request) {
   CHECK(cudaDeviceGetDefaultMemPool(&pool, 0));
   CHECK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &everything));
   const Stream stream = new_stream();
-  const size_t bytes = request.count(3), batch = 1000;
-  return {batch * Schedule(request).per_second(1, [&](size_t) {
-    for (size_t i = 0; i < batch; i++) {
-      CUdeviceptr address = 0;
-      CHECK(take(&address, bytes, stream.get()));
-      CHECK(give(address, stream.get()));
+  const size_t held = request.count(3), used = request.count(4);
+  std::vector<size_t> sizes;
+  for (size_t i = 5; i < request.words.size(); i++) sizes.push_back(request.count(i));
+  const Memory out = random_on_device(1024);
+  std::vector<CUdeviceptr> blocks(held);
+  return {sizes.size() * Schedule(request).per_second(1, [&](size_t) {
+    for (size_t first = 0; first < sizes.size(); first += held) {
+      for (size_t i = 0; i < held; i++) {
+        CHECK(take(&blocks[i], sizes[first + i], stream.get()));
+        if (!used) continue;
+        void* block = reinterpret_cast<void*>(blocks[i]);
+        CHECK(cudaMemsetAsync(block, 0, sizes[first + i], stream.get()));
+        CHECK(cudaMemcpyAsync(out.get(), block, 1024, cudaMemcpyDeviceToDevice, stream.get()));
+      }
+      for (CUdeviceptr block : blocks) CHECK(give(block, stream.get()));
     }
     CHECK(cudaStreamSynchronize(stream.get()));
   })};

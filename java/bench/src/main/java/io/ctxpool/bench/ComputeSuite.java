@@ -3,12 +3,11 @@ package io.ctxpool.bench;
 import static io.ctxpool.bench.Bench.ON_GPU;
 
 import io.ctxpool.DType;
-import io.ctxpool.bench.PoolBenchmarks.Allocator;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
 
-/** Matrix products and allocation, beside C++ that calls cuBLAS and the driver itself. */
+/** Matrix products, direct and recorded, beside C++ that calls cuBLAS itself. */
 final class ComputeSuite {
   private static final int THREADS = 16;
 
@@ -21,12 +20,11 @@ final class ComputeSuite {
   }
 
   static void run(Bench bench) throws InterruptedException {
-    boolean products = bench.wants("gemm-threads", "gemm-small", "gemm-large", "gemm-bf16");
-    try (Peer blas = Peer.cuda(bench, products, "blas.cpp", cublasFlags());
-        Peer memory = Peer.cuda(bench, bench.wants("allocate"), "memory.cpp")) {
-      var unused = Shared.GPU.device(0).freeBytes(); // Opens the device while the peers compile.
+    boolean products =
+        bench.wants("gemm-threads", "chains", "gemm-small", "gemm-large", "gemm-bf16");
+    try (Peer blas = Peer.cuda(bench, products, "blas.cpp", cublasFlags())) {
+      var unused = Shared.GPU.device(0).freeBytes(); // Opens the device while the peer compiles.
       blas.awaitStart();
-      memory.awaitStart();
       ComputeSuite suite = new ComputeSuite(bench, blas);
       int large = ON_GPU ? 8192 : 128;
       // First, while both sides still have nothing but a context.
@@ -34,7 +32,11 @@ final class ComputeSuite {
       suite.oneThread("gemm-small", DType.F32, ON_GPU ? 512 : 32, ON_GPU ? 1000 : 10);
       suite.oneThread("gemm-large", DType.F32, large, 2);
       suite.oneThread("gemm-bf16", DType.BF16, large, ON_GPU ? 20 : 2);
-      bench.row("allocate", () -> suite.allocate(memory));
+      bench.row("chains", () -> suite.chains(1));
+      bench.row("chains", () -> suite.chains(THREADS));
+      if (ON_GPU) {
+        bench.row("encoder", () -> Encoder.measure(bench, THREADS));
+      }
     }
   }
 
@@ -59,7 +61,7 @@ final class ComputeSuite {
   private void manyThreads() throws Exception {
     int batch = ON_GPU ? 250 : 2;
     long bare = Shared.GPU.device(0).freeBytes();
-    double ours = products(DType.F32, 64, batch, THREADS);
+    double ours = products("multiply", DType.F32, 64, batch, THREADS);
     long taken = bare - GemmBenchmark.freeBytesInUse;
     Peer.Reply each = Jmh.ask(bench, blas, "own", "F32", 64, batch, THREADS);
     Peer.Reply locked = Jmh.ask(bench, blas, "locked", "F32", 64, batch, THREADS);
@@ -82,7 +84,7 @@ final class ComputeSuite {
         () ->
             Row.of(
                     name + " " + size + "^3 " + type,
-                    products(type, size, batch, 1) * teraflop,
+                    products("multiply", type, size, batch, 1) * teraflop,
                     "TFLOP/s")
                 .beside(
                     "cuBLAS", Jmh.ask(bench, blas, "own", type, size, batch, 1).get(0) * teraflop)
@@ -90,22 +92,32 @@ final class ComputeSuite {
                 .print());
   }
 
-  private double products(DType type, int size, int batch, int threads) throws Exception {
+  private void chains(int threads) throws Exception {
+    int length = ON_GPU ? 48 : 2;
+    double ours = products("replay", DType.F32, 64, length, threads);
+    Row row =
+        Row.of("chains of " + length + " 64^3, recorded, threads=" + threads, ours / 1e3, "k/s")
+            .beside("a C++ graph", chainsOf("graph", length, threads))
+            .atLeast(0.9)
+            .beside("direct calls", products("multiply", DType.F32, 64, length, threads) / 1e3);
+    if (threads > 1) {
+      row.atLeast(5).beside("one locked handle", chainsOf("locked", length, threads)).atLeast(30);
+    }
+    row.print();
+  }
+
+  private double chainsOf(String peer, int length, int threads) throws InterruptedException {
+    return Jmh.ask(bench, blas, peer, "F32", 64, length, threads).get(0) / 1e3;
+  }
+
+  private double products(String method, DType type, int size, int batch, int threads)
+      throws Exception {
     return batch
-        * new Jmh(bench, GemmBenchmark.class, "multiply")
+        * new Jmh(bench, GemmBenchmark.class, method)
             .param("type", type)
             .param("size", size)
             .param("batch", batch)
             .threads(threads)
             .perSecond();
-  }
-
-  private void allocate(Peer memory) throws Exception {
-    double ours = new Jmh(bench, Allocator.class, "allocate").perSecond();
-    double theirs = Jmh.ask(bench, memory, "allocate", PoolBenchmarks.ALLOCATION_BYTES).get(0);
-    Row.of("allocate and close 4 MiB", ours / 1e6, "M/s")
-        .beside("cuMemAllocAsync+cuMemFreeAsync", theirs / 1e6)
-        .atLeast(4)
-        .print();
   }
 }

@@ -18,7 +18,12 @@ final class Crowd {
   private Crowd() {}
 
   /** Operations a second over all threads, on JMH's schedule. */
-  static double perSecond(Bench bench, int threads, Runnable operation) throws Exception {
+  static double perSecond(Bench bench, int threads, Timing.Work operation) throws Exception {
+    return perSecond(bench, threads, operation, () -> {});
+  }
+
+  static double perSecond(Bench bench, int threads, Timing.Work operation, Runnable afterWarmUp)
+      throws Exception {
     operation.run(); // The first may open the device, which outlasts the warm-up.
     AtomicLongArray counts = new AtomicLongArray((threads + 1) * STRIDE);
     AtomicBoolean stop = new AtomicBoolean();
@@ -44,6 +49,7 @@ final class Crowd {
     double[] rates;
     try {
       Thread.sleep(Jmh.warmUps() * Jmh.millis(bench));
+      afterWarmUp.run();
       rates = Timing.repeat(Jmh.iterations(bench), () -> rate(counts, Jmh.millis(bench)));
     } finally {
       stop.set(true);

@@ -4,8 +4,10 @@ import io.ctxpool.ContextPool;
 import io.ctxpool.DType;
 import io.ctxpool.DeviceBuffer;
 import io.ctxpool.Lease;
+import io.ctxpool.Recording;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Map;
 import org.openjdk.jmh.annotations.Benchmark;
 import org.openjdk.jmh.annotations.Param;
 import org.openjdk.jmh.annotations.Scope;
@@ -33,6 +35,7 @@ public class GemmBenchmark {
 
   private final List<DeviceBuffer> matrices = new ArrayList<>();
   private ContextPool pool;
+  private Recording chain;
 
   @Setup
   public void open(BenchmarkParams params) {
@@ -52,13 +55,32 @@ public class GemmBenchmark {
       matrices.subList(1, matrices.size()).forEach(matrix -> ctx.copy(first, matrix));
       ctx.synchronize();
     }
+    chain =
+        Shared.GPU.record(
+            0,
+            r -> {
+              for (int i = 0; i < batch; i++) {
+                r.blas().gemm(matrices.get(0), matrices.get(1), matrices.get(2));
+              }
+            });
   }
 
   @TearDown
   public void close() {
     freeBytesInUse = Shared.GPU.device(0).freeBytes();
+    chain.close();
     matrices.forEach(DeviceBuffer::close);
     pool.close();
+  }
+
+  @Benchmark
+  public void replay(ThreadParams thread) {
+    DeviceBuffer b = matrices.get(1 + 2 * thread.getThreadIndex());
+    DeviceBuffer c = matrices.get(2 + 2 * thread.getThreadIndex());
+    try (Lease ctx = pool.acquire(0)) {
+      ctx.run(chain, Map.of(matrices.get(1), b, matrices.get(2), c));
+      ctx.synchronize();
+    }
   }
 
   @Benchmark

@@ -17,8 +17,10 @@ public final class Main {
   private static final List<Suite> SUITES =
       List.of(
           new Suite("pool", PoolSuite::run, "-Xms2g"),
+          new Suite("crowd", CrowdSuite::run, "-Xms2g", "-XX:+AlwaysPreTouch"),
           // The first touch of each page of the heap would outlast the warm-up.
           new Suite("compute", ComputeSuite::run, "-Xms1g", "-XX:+AlwaysPreTouch"),
+          new Suite("allocate", AllocationSuite::run, "-Xms1g", "-XX:+AlwaysPreTouch"),
           // Unlike G1, this collector has to wait for native code that holds on to an array.
           new Suite("copy", CopySuite::run, "-Xms4g", "-XX:+UseParallelGC"),
           new Suite("save", SaveSuite::run),

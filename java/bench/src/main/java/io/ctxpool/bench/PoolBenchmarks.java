@@ -10,6 +10,7 @@ import java.lang.reflect.Proxy;
 import java.sql.Connection;
 import java.sql.SQLException;
 import javax.sql.DataSource;
+import org.apache.commons.dbcp2.DelegatingConnection;
 import org.apache.commons.pool2.BasePooledObjectFactory;
 import org.apache.commons.pool2.PooledObject;
 import org.apache.commons.pool2.impl.DefaultPooledObject;
@@ -156,6 +157,10 @@ public final class PoolBenchmarks {
       pool.getConnection().close();
     }
 
+    Connection take() throws SQLException {
+      return pool.getConnection();
+    }
+
     private static <T> T idle(Class<T> type) {
       return type.cast(
           Proxy.newProxyInstance(
@@ -171,8 +176,18 @@ public final class PoolBenchmarks {
                 } else if (result == int.class) {
                   return 0;
                 }
-                return result == Connection.class ? idle(Connection.class) : null;
+                return result == Connection.class ? new Stub() : null;
               }));
+    }
+
+    /** A borrow makes this one call on its connection. Only setting up goes through the proxy. */
+    private static final class Stub extends DelegatingConnection<Connection> {
+      Stub() {
+        super(idle(Connection.class));
+      }
+
+      @Override
+      public void clearWarnings() {}
     }
   }
 }

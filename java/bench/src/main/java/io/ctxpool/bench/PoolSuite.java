@@ -11,7 +11,6 @@ import io.ctxpool.bench.PoolBenchmarks.Ours;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
-import java.util.concurrent.Semaphore;
 import org.openjdk.jmh.runner.RunnerException;
 
 /** What a pool costs beside the JVM's usual ones, and how that grows with threads and buffers. */
@@ -26,23 +25,22 @@ final class PoolSuite {
 
   static void run(Bench bench) {
     PoolSuite suite = new PoolSuite(bench);
-    bench.row("acquire-single", () -> suite.acquire("acquire-single", 1, 2));
-    bench.row("acquire-16", () -> suite.acquire("acquire-16", 16, 5));
+    bench.row("acquire-single", () -> suite.acquire("acquire-single", 1));
+    bench.row("acquire-16", () -> suite.acquire("acquire-16", 16));
     bench.row("acquire-scope", suite::acquireScope);
     bench.row("current", suite::current);
     bench.row("threads-acquire", () -> suite.acquiring(16));
     bench.row("threads-acquire", () -> suite.acquiring(160));
-    bench.row("threads-queue", suite::queueing);
     bench.row(
         "threads-allocate", () -> suite.threads("threads-allocate", new Allocator()::allocate));
     bench.row("buffers", suite::buffers);
   }
 
-  private void acquire(String name, int threads, double target) throws RunnerException {
+  private void acquire(String name, int threads) throws RunnerException {
     Row.of(name + " on 16 contexts", forked(Ours.class, "acquire", threads) / 1e6, "M/s")
-        .beside("Commons Pool 2", forked(Commons.class, "borrow", threads) / 1e6)
-        .atLeast(target)
         .beside("HikariCP", forked(Hikari.class, "borrow", threads) / 1e6)
+        .atLeast(1.1)
+        .beside("Commons Pool 2", forked(Commons.class, "borrow", threads) / 1e6)
         .print();
   }
 
@@ -73,23 +71,7 @@ final class PoolSuite {
     }
   }
 
-  /** With more threads than contexts, every acquire parks. So does any first-come queue. */
-  private void queueing() throws Exception {
-    Semaphore permits = new Semaphore(16, /* fair= */ true);
-    Runnable passing =
-        () -> {
-          permits.acquireUninterruptibly();
-          permits.release();
-        };
-    try (ContextPool pool = Shared.GPU.limitedPool(16, 16)) {
-      double ours = Crowd.perSecond(bench, 160, () -> pool.acquire(0).close());
-      Row.of("threads-queue, 160 threads on 16 contexts", ours / 1e3, "k/s")
-          .beside("a fair Semaphore", Crowd.perSecond(bench, 160, passing) / 1e3)
-          .print();
-    }
-  }
-
-  private void threads(String name, Runnable operation) throws Exception {
+  private void threads(String name, Timing.Work operation) throws Exception {
     for (int few : new int[] {1, 16}) {
       double before = coreNanos(operation, few);
       Row.of(name + ", " + few * 10 + " threads", coreNanos(operation, few * 10), "core-ns")
@@ -100,7 +82,7 @@ final class PoolSuite {
   }
 
   /** The time of one operation, less what a thread spends waiting for a core. */
-  private double coreNanos(Runnable operation, int threads) throws Exception {
+  private double coreNanos(Timing.Work operation, int threads) throws Exception {
     return 1e9 * Math.min(threads, Machine.CORES) / Crowd.perSecond(bench, threads, operation);
   }
 
