@@ -42,6 +42,29 @@ lock!(
     spin::mutex::SpinMutexGuard<'_, T>
 );
 
+/// For data that many threads each hold for a few microseconds. Parking takes longer than that, so a queue of parked
+/// threads would never clear.
+pub(crate) struct BusyLock<T>(Mutex<T>);
+
+impl<T> BusyLock<T> {
+    pub const fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        // With few cores, the holder is probably waiting for this one.
+        let spins = if cfg!(test) || crate::parallel::cores() < 4 { 0 } else { 2000 };
+        let attempt = |_| {
+            let guard = if self.0.0.is_locked() { None } else { self.0.0.try_lock() };
+            guard.or_else(|| {
+                std::hint::spin_loop();
+                None
+            })
+        };
+        (0..spins).find_map(attempt).unwrap_or_else(|| self.0.lock())
+    }
+}
+
 /// Counts changes to something, so that a waiter misses none that comes after it last looked.
 #[derive(Default)]
 pub(crate) struct Signal {

@@ -260,6 +260,9 @@ impl Gate {
 
     /// Says that someone is waiting for the device, which may end a suspension.
     pub fn demand(&self) {
+        if self.is_open() {
+            return;
+        }
         let state = self.state.lock();
         let demand = state.on_demand.clone().filter(|_| state.suspended);
         drop(state);

@@ -22,7 +22,7 @@ use crate::context::DeviceContext;
 use crate::error::{Error, Result, ensure, err};
 use crate::gate::{Caller, Gate, Touch, fresh_id};
 use crate::memory::{Device, Heap, ScopeSet, is_impatient, no_such_device};
-use crate::sync::{BriefLock, Mutex};
+use crate::sync::{BriefLock, BusyLock};
 
 pub(crate) struct PoolInner {
     pub id: u64,
@@ -30,7 +30,7 @@ pub(crate) struct PoolInner {
     pub options: PoolOptions,
     pub(super) pools: Arc<Pools>,
     pub(super) stripes: Box<[CachePadded<BriefLock<Stripe>>]>,
-    pub(super) table: CachePadded<Mutex<PoolTable>>,
+    pub(super) table: CachePadded<BusyLock<PoolTable>>,
     /// How many wait for each device. Changed under the table's lock.
     pub(super) waiting: Box<[AtomicUsize]>,
     pub(super) heads: Box<[CachePadded<Head>]>,
@@ -127,7 +127,7 @@ impl PoolInner {
             this: this.clone(),
             id: fresh_id(),
             stripes: (0..STRIPES).map(|_| CachePadded::default()).collect(),
-            table: CachePadded::new(Mutex::new(PoolTable::new(&pools, &options))),
+            table: CachePadded::new(BusyLock::new(PoolTable::new(&pools, &options))),
             waiting: pools.devices.iter().map(|_| AtomicUsize::new(0)).collect(),
             heads: pools.devices.iter().map(|_| CachePadded::default()).collect(),
             closed: AtomicBool::new(false),
@@ -250,8 +250,8 @@ impl PoolInner {
             request.nested = is_impatient(&self.pools.gate, &request.ids());
         }
         request.scopes.iter().try_for_each(|scopes| scopes.check_open(request.nested))?;
-        let ticket = self.enqueue(request, timeout);
-        match self.poll(ticket, Some(&waker)) {
+        let (ticket, answer) = self.enqueue(request, timeout, &waker);
+        match answer {
             Some(answer) => answer.map(Attempt::Granted),
             None => {
                 self.pools.gate.demand();

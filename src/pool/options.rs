@@ -106,7 +106,7 @@ impl PoolOptions {
     }
 
     /// Lets a running thread take its last context again, ahead of the waiters, until the first of them has been first
-    /// for this long. A millisecond suits. With zero, the default, order is strict.
+    /// for this long. A long queue divides it. A millisecond suits. With zero, the default, order is strict.
     pub fn overtaking(self, overtaking: Duration) -> Self {
         PoolOptions { overtaking, ..self }
     }

@@ -5,11 +5,17 @@
 //! takes any context that is idle once it runs. One nudge is out at a time. It ends under the table's lock, before a
 //! search, so a release that finds it out is sure to have its context seen. Once a waiter has been first for the pool's
 //! limit, nobody overtakes, and the next release hands it the context.
+//!
+//! The limit counts from becoming first, and not from joining. In a crowd even strict order has everyone wait over a
+//! millisecond, so a limit on the whole wait would end overtaking for good. Instead a long queue divides the limit.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use super::table::DeviceTable;
 use super::{PoolInner, Request};
+
+/// In a queue longer than this, the limit is divided.
+const SHORT_QUEUE: u64 = 4;
 
 /// How the first of one device's waiters stands. Changed under the table's lock.
 #[derive(Default)]
@@ -47,6 +53,7 @@ impl PoolInner {
         let ticket = first.map(|(ticket, _)| *ticket);
         if std::mem::replace(&mut contexts.head, ticket) != ticket {
             let limit = u64::try_from(self.options.overtaking.as_micros()).unwrap_or(u64::MAX);
+            let limit = limit / (contexts.waiters.len() as u64).div_ceil(SHORT_QUEUE).max(1);
             let is_patient = first.is_some_and(|(_, waiter)| waiter.request.may_be_overtaken());
             let until = if is_patient { self.pools.micros().saturating_add(limit) } else { 0 };
             self.heads[device].may_be_overtaken_until.store(until, SeqCst);

@@ -33,6 +33,8 @@ pub(super) struct DeviceTable {
     pub waiters: BTreeMap<Ticket, Waiter>,
     /// The first of them, where the pool allows overtaking.
     pub head: Option<Ticket>,
+    /// Whether they lacked a context when last served. Whoever frees one then serves them, so a newcomer need not.
+    is_exhausted: bool,
     /// How many of the waiters each owner is.
     owners: HashMap<u64, usize>,
     /// Where the last search for an idle context ended.
@@ -109,8 +111,13 @@ impl DeviceTable {
 }
 
 impl PoolInner {
-    /// Queues a request and serves the queue, so its answer may be ready at once.
-    pub(super) fn enqueue(&self, request: Request, timeout: Duration) -> Ticket {
+    /// Queues a request and serves the queue. If that gives it no answer, `waker` is woken for one.
+    pub(super) fn enqueue(
+        &self,
+        request: Request,
+        timeout: Duration,
+        waker: &Waker,
+    ) -> (Ticket, Option<Result<Token>>) {
         let (device, owner) = (request.device, request.owner);
         let wants_scopes = request.names_regions();
         let mut table = self.table.lock();
@@ -119,6 +126,10 @@ impl PoolInner {
         let time = table.issued + rank * self.options.ageing.as_micros() as u64;
         let ticket = Ticket((time << RANK_BITS | rank) << DEVICE_BITS | device as u64);
         let contexts = &mut table.per_device[device];
+        // An owner that holds a context must not wait behind those who are waiting for it.
+        let holds = self.stripes[stripe_of(owner)].lock().held_by(owner, device).is_some();
+        let is_behind = contexts.waiters.keys().next().is_some_and(|&first| first < ticket);
+        let only_waits = contexts.is_exhausted && is_behind && !holds && !wants_scopes;
         let waiter = Waiter {
             request,
             since: Instant::now(),
@@ -126,27 +137,31 @@ impl PoolInner {
             asked_for_collection: false,
             expired: false,
             room: None,
-            waker: None,
+            waker: only_waits.then(|| waker.clone()),
         };
         contexts.waiters.insert(ticket, waiter);
         *contexts.owners.entry(owner).or_default() += 1;
         self.waiting[device].store(contexts.waiters.len(), SeqCst);
         self.note_head(contexts, device);
-        // An owner that holds a context must not wait behind those who are waiting for it.
-        let holds = self.stripes[stripe_of(owner)].lock().held_by(owner, device).is_some();
         drop(table);
+        if only_waits {
+            return (ticket, None);
+        }
         if holds || !self.nudge(device) {
             self.serve(device, holds);
         }
         if wants_scopes && let Some(waiter) = self.table.lock().per_device[device].waiters.get_mut(&ticket) {
             self.ask_for_room(waiter, None);
         }
-        ticket
+        (ticket, self.poll(ticket, Some(waker)))
     }
 
     /// Collects a ticket's answer. If there is none yet, `waker` replaces the one that will be woken.
     pub fn poll(&self, ticket: Ticket, waker: Option<&Waker>) -> Option<Result<Token>> {
         let mut table = self.table.lock();
+        if let Some(answer) = table.answers.remove(&ticket) {
+            return Some(answer);
+        }
         let device = ticket.device();
         if table.per_device.get(device).is_some_and(|it| it.head == Some(ticket))
             && self.heads[device].is_nudged.load(SeqCst)
@@ -187,6 +202,7 @@ impl PoolInner {
     fn dequeue(&self, table: &mut PoolTable, ticket: Ticket) -> Option<Waiter> {
         let contexts = table.per_device.get_mut(ticket.device())?;
         let waiter = contexts.waiters.remove(&ticket)?;
+        contexts.is_exhausted &= !contexts.waiters.is_empty();
         self.waiting[ticket.device()].store(contexts.waiters.len(), SeqCst);
         self.note_head(contexts, ticket.device());
         let owner = waiter.request.owner;
@@ -299,7 +315,7 @@ impl PoolInner {
                 Err(Refusal::Held) => {}
             }
         }
-        contexts.waiters = waiters;
+        (contexts.waiters, contexts.is_exhausted) = (waiters, no_context);
         (answers, is_short)
     }
 

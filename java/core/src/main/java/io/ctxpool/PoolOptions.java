@@ -129,8 +129,8 @@ public final class PoolOptions {
 
     /**
      * Lets a running thread take its last context again, ahead of the waiters, until the first of
-     * them has been first for this long. A millisecond suits. With zero, the default, order is
-     * strict.
+     * them has been first for this long. A long queue divides it. A millisecond suits. With zero,
+     * the default, order is strict.
      */
     public Builder overtaking(Duration limit) {
       this.overtakingNanos = Errors.nanos("the limit on overtaking", limit);

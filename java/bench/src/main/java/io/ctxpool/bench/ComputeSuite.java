@@ -35,7 +35,8 @@ final class ComputeSuite {
       bench.row("chains", () -> suite.chains(1));
       bench.row("chains", () -> suite.chains(THREADS));
       if (ON_GPU) {
-        bench.row("encoder", () -> Encoder.measure(bench, THREADS));
+        bench.row("encoder", () -> Encoder.measure(bench, THREADS, /* tf32= */ false));
+        bench.row("encoder", () -> Encoder.measure(bench, THREADS, /* tf32= */ true));
       }
     }
   }

@@ -21,7 +21,7 @@ import java.util.function.Consumer;
 import java.util.function.Function;
 import java.util.function.Supplier;
 
-/** One query of 16 tokens through all-MiniLM-L6-v2's layers, in F32, with random weights. */
+/** One query of 16 tokens through all-MiniLM-L6-v2's layers, with random weights. */
 final class Encoder {
   private static final int TOKENS = 16;
   private static final int WIDTH = 384;
@@ -34,7 +34,7 @@ final class Encoder {
           enum { TOKENS = 16, WIDTH = 384, HEAD = 32 };
           __device__ float block_sum(float own) {
             __shared__ float warps[WIDTH / 32];
-            for (int lanes = 1; lanes < 32; lanes *= 2) own += __shfl_xor_sync(-1, own, lanes);
+            for (int lanes = 1; lanes < 32; lanes *= 2) own += __shfl_xor_sync(~0u, own, lanes);
             __syncthreads();
             warps[threadIdx.x / 32] = own;
             __syncthreads();
@@ -63,9 +63,9 @@ final class Encoder {
           }
           extern "C" __global__ void softmax(float* scores) {
             float &own = scores[blockIdx.x * WIDTH + threadIdx.x], most = own;
-            for (int lanes = 1; lanes < TOKENS; lanes *= 2) most = fmaxf(most, __shfl_xor_sync(-1, most, lanes));
+            for (int lanes = 1; lanes < TOKENS; lanes *= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, lanes));
             float weight = expf(own - most), sum = weight;
-            for (int lanes = 1; lanes < TOKENS; lanes *= 2) sum += __shfl_xor_sync(-1, sum, lanes);
+            for (int lanes = 1; lanes < TOKENS; lanes *= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
             own = weight / sum;
           }
           extern "C" __global__ void mean(float* out, const float* x) {
@@ -92,16 +92,18 @@ final class Encoder {
 
   private final Scope scope;
   private final ContextPool pool;
+  private final boolean tf32;
 
   /** Filled by the first query. */
   private final Map<String, DeviceBuffer> weights = new HashMap<>();
 
-  private Encoder(Scope scope, ContextPool pool) {
+  private Encoder(Scope scope, ContextPool pool, boolean tf32) {
+    this.tf32 = tf32;
     this.scope = scope;
     this.pool = pool;
   }
 
-  static void measure(Bench bench, int threads) throws Exception {
+  static void measure(Bench bench, int threads, boolean tf32) throws Exception {
     for (String name : new String[] {"embed", "normalize", "split", "merge", "softmax", "mean"}) {
       var unused = Shared.GPU.loadKernel(name, KERNELS);
     }
@@ -110,7 +112,7 @@ final class Encoder {
         ContextPool pool = Shared.GPU.limitedPool(threads, threads);
         DeviceBuffer ids = Shared.GPU.device(0).allocate(I32, TOKENS);
         DeviceBuffer vector = Shared.GPU.device(0).allocate(F32, WIDTH)) {
-      Encoder encoder = new Encoder(scope, pool);
+      Encoder encoder = new Encoder(scope, pool, tf32);
       Supplier<float[]> direct =
           () ->
               encoder.answer(
@@ -131,9 +133,9 @@ final class Encoder {
             () ->
                 encoder.answer(
                     query, (ctx, in, out) -> ctx.run(whole, Map.of(ids, in, vector, out)));
-        for (int count : new int[] {1, threads}) {
+        for (int count : new int[] {1, 4, threads}) {
           Row.of(
-                  "encoder, recorded, threads=" + count,
+                  "encoder, recorded, " + (tf32 ? "TF32" : "F32") + ", threads=" + count,
                   rate(bench, count, recorded, expected),
                   "k/s")
               .beside("direct calls", rate(bench, count, direct, expected))
@@ -200,7 +202,8 @@ final class Encoder {
 
   private void dense(Calls on, String name, DeviceBuffer in, DeviceBuffer out, Activation then) {
     DeviceBuffer bias = weight(name + ".bias", out.shape()[1]);
-    GemmOptions fused = GemmOptions.builder().transposeB(true).bias(bias).activation(then).build();
+    GemmOptions fused =
+        GemmOptions.builder().transposeB(true).tf32(tf32).bias(bias).activation(then).build();
     on.blas.gemm(in, weight(name, out.shape()[1], in.shape()[1]), out, fused);
   }
 
