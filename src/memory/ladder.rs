@@ -250,7 +250,7 @@ impl Ladder {
             match request.verdict() {
                 Verdict::Waiting => return Some(Step::Wait),
                 Verdict::Met if !std::mem::replace(&mut self.tried, true) => return Some(Step::Retry),
-                Verdict::Met => distrusts = !request.has_waited() && error.detail() != Detail::Evicted,
+                Verdict::Met => distrusts = !request.has_waited() && !is_explained(heap, error),
                 Verdict::Failed(why) if why.kind() != ErrorKind::OutOfMemory => return Some(Step::Fail(why)),
                 Verdict::Short(why) | Verdict::Failed(why) => {
                     (self.request, self.no_eviction) = (None, Some(why));
@@ -277,6 +277,17 @@ impl Ladder {
         let waker = Waker::from(Arc::new(WakeCallers(shared.gate.clone())));
         (self.request, self.tried) = (Some(shared.requests.submit(terms, waker)), false);
         Some(Step::Wait)
+    }
+}
+
+/// Whether a call that was promised room has failed for another reason than the driver's figure for the card. If someone
+/// took the room under the limit, asking for more of the card would fail whenever a neighbour allocates meanwhile.
+fn is_explained(heap: &Heap, error: &Error) -> bool {
+    match error.detail() {
+        Detail::Shortage { device, bytes } if device == heap.index => {
+            super::block_size(bytes) > heap.room_under_limit(&heap.core.lock())
+        }
+        detail => detail == Detail::Evicted,
     }
 }
 
