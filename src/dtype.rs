@@ -21,7 +21,8 @@ macro_rules! dtypes {
             pub(crate) const ALL: &[DType] = &[$(DType::$variant),+];
 
             /// The bytes in one element.
-            pub const fn size(self) -> u64 {
+            #[inline]
+    pub const fn size(self) -> u64 {
                 match self { $(DType::$variant => $size,)+ }
             }
 

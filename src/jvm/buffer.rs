@@ -22,6 +22,15 @@ fn family(runtime: u64, device: i32) -> u64 {
     runtime << 32 | u64::from(device as u32)
 }
 
+#[inline]
+fn give_up(handle: u64, close: bool) {
+    if let Some(buffer) = &BUFFERS.retire(handle, |buffer| close && buffer.empty())
+        && close
+    {
+        having_waited(|| buffer.close());
+    }
+}
+
 natives! { NativeBuffer;
     gated fn allocate(runtime: u64, device: i32, dtype: DType, shape: Shape, zeros: bool) -> u64 {
         let allocate = |hosted: &Arc<Hosted>| hosted.runtime.device(device_index(device)?)?.anonymous(dtype, &shape.0, init(zeros));
@@ -75,9 +84,12 @@ natives! { NativeBuffer;
 
     /// Gives up the handle, and with `close` the memory too.
     plain fn forget(handle: u64, close: bool) {
-        if let Some(buffer) = &BUFFERS.retire(handle, |buffer| close && buffer.empty()) && close {
-            having_waited(|| buffer.close());
-        }
+        give_up(handle, close);
+        Ok(())
+    }
+
+    plain fn closeAll(handles: Vec<i64>) {
+        handles.into_iter().for_each(|handle| give_up(handle as u64, true));
         Ok(())
     }
 

@@ -21,7 +21,8 @@ use crate::sync::BriefLock;
 /// one belongs to its scope. [`Buffer::close`] frees either at once.
 #[derive(Clone)]
 pub struct Buffer {
-    allocation: Arc<Allocation>,
+    /// With no weak count, finding that it is unshared takes no atomic operation.
+    allocation: triomphe::Arc<Allocation>,
     span: Span,
     dtype: DType,
     shape: SmallVec<[u64; 4]>,
@@ -48,13 +49,8 @@ impl Tracked for Allocation {
         &self.tracker
     }
 
-    #[inline]
-    fn free(&self, last_uses: Marks) {
-        let block = Span { bytes: self.block_bytes, ..self.span };
-        self.lane.heap.free(self.lane.index, self.kind, block, self.span.bytes, last_uses);
-        if let Some(region) = &self.region {
-            region.remove(&self.lane.heap, self.span.bytes);
-        }
+    fn free(&self, mut last_uses: Marks) {
+        self.lane.free(self.kind, self.span, self.block_bytes, self.region.as_deref(), &mut last_uses);
     }
 
     fn label(&self) -> String {
@@ -66,7 +62,7 @@ impl Allocation {
     #[inline]
     fn close_unshared(&mut self) {
         if let Some(last_uses) = self.tracker.close_unshared() {
-            self.free(last_uses);
+            self.lane.free(self.kind, self.span, self.block_bytes, self.region.as_deref(), last_uses);
         }
     }
 }
@@ -83,7 +79,7 @@ impl Buffer {
     pub(super) fn new(allocation: Allocation, dtype: DType, shape: &[u64]) -> Buffer {
         let span = allocation.span;
         Buffer {
-            allocation: Arc::new(allocation),
+            allocation: triomphe::Arc::new(allocation),
             span,
             dtype,
             shape: SmallVec::from_slice(shape),
@@ -200,7 +196,7 @@ impl Buffer {
     #[inline]
     pub(crate) fn empty(&mut self) -> bool {
         // A shell must not keep a closed runtime's heap alive.
-        let alone = Arc::get_mut(&mut self.allocation)
+        let alone = triomphe::Arc::get_mut(&mut self.allocation)
             .filter(|it| it.lane.heap.shared.gate.admits_anyone(&Touch::Driver));
         alone.map(Allocation::close_unshared).is_some()
     }
@@ -210,14 +206,13 @@ impl Buffer {
     #[cfg(feature = "jvm")]
     #[inline]
     pub(crate) fn refill(&mut self, dtype: DType, shape: &[u64]) -> bool {
-        let Some(allocation) = Arc::get_mut(&mut self.allocation) else { return false };
-        let Some((block, bytes, inherited)) = allocation.lane.reuse(dtype, shape) else { return false };
-        allocation.tracker.reopen(inherited);
+        let Some(allocation) = triomphe::Arc::get_mut(&mut self.allocation) else { return false };
+        let reuse = |last_uses: &mut Marks| allocation.lane.reuse(dtype, shape, last_uses);
+        let Some((block, bytes)) = allocation.tracker.reopen(reuse) else { return false };
         let span = Span { bytes, ..block };
         (allocation.span, allocation.block_bytes, self.span, self.dtype) = (span, block.bytes, span, dtype);
-        if *self.shape != *shape {
-            self.shape = SmallVec::from_slice(shape);
-        }
+        self.shape.clear();
+        shape.iter().for_each(|&length| self.shape.push(length));
         true
     }
 
@@ -267,11 +262,11 @@ impl Buffer {
 
     /// The same for its clones and views, and for nothing else while they last.
     pub(crate) fn identity(&self) -> usize {
-        Arc::as_ptr(&self.allocation).addr()
+        triomphe::Arc::as_ptr(&self.allocation).addr()
     }
 
     pub(crate) fn shares_memory_with(&self, other: &Buffer) -> bool {
-        Arc::ptr_eq(&self.allocation, &other.allocation)
+        triomphe::Arc::ptr_eq(&self.allocation, &other.allocation)
     }
 
     /// Declares that a call reads it.

@@ -13,7 +13,8 @@ pub(super) fn class_of(size: u64) -> u64 {
     if size > LARGEST { size } else { ((size - 1) | ((1 << (size.ilog2() - 3)) - 1)) + 1 }
 }
 
-/// The addresses of freed blocks, each with its last uses.
+/// The addresses of freed blocks, each with its last uses. Those are swapped in and out, and only if there are any:
+/// passing them by value was a third of the cost of an allocation.
 #[derive(Default)]
 pub(super) struct FreedBlocks {
     by_class: Vec<Vec<(u64, Marks)>>,
@@ -29,17 +30,25 @@ fn number(size: u64) -> Option<usize> {
 }
 
 impl FreedBlocks {
-    #[inline]
-    pub fn take(&mut self, bytes: u64) -> Option<(Span, Marks)> {
+    /// Takes a block of this size, and puts its last uses into `marks`, which is empty.
+    #[inline(always)]
+    pub fn take(&mut self, bytes: u64, marks: &mut Marks) -> Option<Span> {
         let list = match number(bytes) {
             Some(number) => self.by_class.get_mut(number),
             None => self.others.get_mut(&bytes),
-        };
-        list?.pop().map(|(address, marks)| (Span { address, bytes }, marks))
+        }?;
+        let (address, last_uses) = list.last_mut()?;
+        let block = Span { address: *address, bytes };
+        if !last_uses.is_empty() {
+            std::mem::swap(last_uses, marks);
+        }
+        list.truncate(list.len() - 1);
+        Some(block)
     }
 
+    /// Leaves `marks` empty.
     #[inline]
-    pub fn give(&mut self, block: Span, marks: Marks) {
+    pub fn give(&mut self, block: Span, marks: &mut Marks) {
         let list = match number(block.bytes) {
             Some(number) => {
                 if number >= self.by_class.len() {
@@ -49,7 +58,11 @@ impl FreedBlocks {
             }
             None => self.others.entry(block.bytes).or_default(),
         };
-        list.push((block.address, marks));
+        if marks.is_empty() {
+            list.push((block.address, Marks::default()));
+        } else {
+            list.push((block.address, std::mem::take(marks)));
+        }
     }
 
     pub fn into_blocks(self) -> impl Iterator<Item = (Span, Marks)> {
@@ -76,10 +89,10 @@ mod tests {
                     && class_of(class) == class
             );
             for bytes in [size, class] {
-                freed.give(Span { address: bytes, bytes }, Marks::default());
+                freed.give(Span { address: bytes, bytes }, &mut Marks::default());
                 given.push(bytes);
             }
-            assert_eq!(freed.take(class).unwrap().0.address, given.pop().unwrap());
+            assert_eq!(freed.take(class, &mut Marks::default()).unwrap().address, given.pop().unwrap());
         }
         let mut left: Vec<_> =
             freed.into_blocks().map(|(span, _)| (span.address == span.bytes).then_some(span.bytes)).collect();

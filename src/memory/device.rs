@@ -28,16 +28,32 @@ pub(super) struct HeapRef {
 }
 
 impl HeapRef {
-    /// A block for an uninitialized anonymous buffer, the buffer's bytes, and the block's last uses, if one of its size was lately freed here
-    /// and nothing stands in the way.
+    /// A block for an anonymous buffer, and the buffer's bytes, if one of its size was lately freed here and the gate
+    /// is open. See [`Heap::reuse`].
     #[inline]
-    pub(super) fn reuse(&self, dtype: DType, shape: &[u64]) -> Option<(Span, u64, Marks)> {
+    pub(super) fn reuse(&self, dtype: DType, shape: &[u64], last_uses: &mut Marks) -> Option<(Span, u64)> {
         let gate = &self.heap.shared.gate;
         let bytes = dtype
             .bytes_for(shape)
             .ok()
             .filter(|_| gate.admits_anyone(&Touch::Driver) && !gate.poison().is_set(self.heap.index))?;
-        self.heap.reuse(self.index, bytes).map(|(block, last_uses)| (block, bytes, last_uses))
+        self.heap.reuse(self.index, bytes, last_uses).map(|block| (block, bytes))
+    }
+
+    /// Gives back the block that starts with a buffer's `span`.
+    #[inline]
+    pub(super) fn free(
+        &self,
+        kind: Kind,
+        span: Span,
+        block_bytes: u64,
+        region: Option<&Region>,
+        last_uses: &mut Marks,
+    ) {
+        self.heap.free(self.index, kind, Span { bytes: block_bytes, ..span }, span.bytes, last_uses);
+        if let Some(region) = region {
+            region.remove(&self.heap, span.bytes);
+        }
     }
 }
 
@@ -162,9 +178,9 @@ impl Device {
 
     #[inline]
     pub(crate) fn anonymous(&self, dtype: DType, shape: &[u64], init: Init) -> Result<Buffer> {
-        let lane = &self.lanes[own_lane()];
-        if let Some((block, bytes, inherited)) =
-            (init == Init::Anything).then(|| lane.reuse(dtype, shape)).flatten()
+        let (lane, mut inherited) = (&self.lanes[own_lane()], Marks::default());
+        if init == Init::Anything
+            && let Some((block, bytes)) = lane.reuse(dtype, shape, &mut inherited)
         {
             let (lane, tracker) = (lane.clone(), Tracker::new(inherited));
             let allocation = Allocation::unnamed(lane, Kind::Anonymous, block, bytes, tracker);

@@ -226,8 +226,11 @@ impl Heap {
         bytes: u64,
         wanted: Option<u64>,
     ) -> Result<(Span, Marks)> {
-        if let Some(block) = (kind == Kind::Anonymous).then(|| self.reuse(lane, bytes)).flatten() {
-            return Ok(block);
+        let mut last_uses = Marks::default();
+        if kind == Kind::Anonymous
+            && let Some(block) = self.reuse(lane, bytes, &mut last_uses)
+        {
+            return Ok((block, last_uses));
         }
         let mut core = self.open_core()?;
         let limits = &self.shared.limits;
@@ -246,13 +249,14 @@ impl Heap {
         block
     }
 
-    /// Takes an anonymous block that waits in the lane. Until it is drained such a block counts as occupied, so
-    /// this needs no pass.
+    /// Takes an anonymous block that waits in the lane, and its `last_uses`. Such a block still counts as occupied,
+    /// so a suspension keeps it too, and this need not enter the gate.
     #[inline]
-    pub(super) fn reuse(&self, lane: usize, bytes: u64) -> Option<(Span, Marks)> {
+    pub(super) fn reuse(&self, lane: usize, bytes: u64, last_uses: &mut Marks) -> Option<Span> {
         let (size, mut lane) = (block_size(bytes), self.lanes[lane].lock());
-        let roomy = if self.is_ample.load(SeqCst) { lane.cached.take(class_of(size)) } else { None };
-        let block = roomy.or_else(|| lane.cached.take(size))?;
+        let roomy =
+            if self.is_ample.load(SeqCst) { lane.cached.take(class_of(size), last_uses) } else { None };
+        let block = roomy.or_else(|| lane.cached.take(size, last_uses))?;
         lane.usage.add(Kind::Anonymous, bytes);
         Some(block)
     }
@@ -353,12 +357,12 @@ impl Heap {
 
     /// Takes a block back. Makes no driver call and waits for no allocation.
     #[inline]
-    pub(super) fn free(&self, lane: usize, kind: Kind, block: Span, bytes: u64, marks: Marks) {
+    pub(super) fn free(&self, lane: usize, kind: Kind, block: Span, bytes: u64, marks: &mut Marks) {
         let mut lane = self.lanes[lane].lock();
         lane.usage.remove(kind, bytes);
         match kind {
             Kind::Anonymous => lane.cached.give(block, marks),
-            _ => lane.pending.push((kind, block, marks)),
+            _ => lane.pending.push((kind, block, std::mem::take(marks))),
         }
     }
 
@@ -466,6 +470,7 @@ impl Usage {
         self.named_bytes + self.anonymous_bytes
     }
 
+    #[inline]
     fn counter(&mut self, kind: Kind) -> Option<&mut u64> {
         match kind {
             Kind::Named => Some(&mut self.named_bytes),
@@ -474,6 +479,7 @@ impl Usage {
         }
     }
 
+    #[inline]
     fn add(&mut self, kind: Kind, bytes: u64) {
         if let Some(counter) = self.counter(kind) {
             *counter += bytes;
@@ -481,6 +487,7 @@ impl Usage {
         }
     }
 
+    #[inline]
     fn remove(&mut self, kind: Kind, bytes: u64) {
         self.frees += u64::from(kind != Kind::Scratch);
         if let Some(counter) = self.counter(kind) {

@@ -68,12 +68,17 @@ struct State {
 }
 
 impl State {
+    /// Moves the readers' marks in with the writers'.
     #[inline]
-    fn take_marks(&mut self) -> Marks {
+    fn all_marks(&mut self) -> &mut Marks {
         if !self.readers.is_empty() {
             self.writers.merge(&std::mem::take(&mut self.readers));
         }
-        std::mem::take(&mut self.writers)
+        &mut self.writers
+    }
+
+    fn take_marks(&mut self) -> Marks {
+        std::mem::take(self.all_marks())
     }
 }
 
@@ -87,20 +92,24 @@ impl Tracker {
 
     /// Closes memory that nobody else can be using, and gives its last uses unless it was closed already.
     #[inline]
-    pub fn close_unshared(&mut self) -> Option<Marks> {
+    pub fn close_unshared(&mut self) -> Option<&mut Marks> {
         let state = self.state.get_mut();
-        (!std::mem::replace(&mut state.closed, true)).then(|| state.take_marks())
+        let was_open = !std::mem::replace(&mut state.closed, true);
+        was_open.then_some(state.all_marks())
     }
 
-    /// Starts again after [`Tracker::close_unshared`], as if new.
+    /// Starts again after [`Tracker::close_unshared`], as if new, if `inherit` finds memory. It fills in that memory's
+    /// last uses.
     #[cfg(feature = "jvm")]
     #[inline]
-    pub fn reopen(&mut self, inherited: Marks) {
+    pub fn reopen<T>(&mut self, inherit: impl FnOnce(&mut Marks) -> Option<T>) -> Option<T> {
         let state = self.state.get_mut();
+        let memory = inherit(&mut state.writers)?;
         state.closed = false;
-        if !(inherited.is_empty() && state.birth.is_empty()) {
-            (state.birth, state.writers) = (inherited.clone(), inherited);
+        if !(state.writers.is_empty() && state.birth.is_empty()) {
+            state.birth = state.writers.clone();
         }
+        Some(memory)
     }
 
     pub fn is_closed(&self) -> bool {

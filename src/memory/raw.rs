@@ -79,7 +79,7 @@ impl RawBlock {
 impl Drop for RawBlock {
     fn drop(&mut self) {
         let bytes = self.bytes;
-        self.heap.free(self.lane, self.kind, self.whole, bytes, Marks::default());
+        self.heap.free(self.lane, self.kind, self.whole, bytes, &mut Marks::default());
         if let Some(region) = &self.region {
             region.remove(&self.heap, bytes);
         }

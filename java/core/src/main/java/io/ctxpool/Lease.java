@@ -62,7 +62,8 @@ public final class Lease extends Context implements AutoCloseable {
       Device device = device();
       long[] own = shape.clone();
       long handle = device.uninitialized(dtype, own);
-      if (!entry.temporaries().add(handle) || isClosed()) {
+      entry.addTemporary(handle);
+      if (isClosed()) {
         NativeBuffer.forget(handle, true);
         throw new IllegalStateException("this lease is closed; acquire another");
       }

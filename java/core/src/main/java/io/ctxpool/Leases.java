@@ -1,9 +1,9 @@
 package io.ctxpool;
 
 import java.lang.ref.PhantomReference;
-import java.util.Objects;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.atomic.AtomicReferenceFieldUpdater;
 import java.util.function.Consumer;
 import org.jspecify.annotations.Nullable;
 
@@ -48,6 +48,9 @@ final class Leases {
   }
 
   final class Entry extends PhantomReference<Object> implements Daemons.Reclaimable {
+    private static final AtomicReferenceFieldUpdater<Entry, @Nullable Temporaries> TEMPORARIES =
+        AtomicReferenceFieldUpdater.newUpdater(Entry.class, Temporaries.class, "temporaries");
+
     private final long token;
     private final Owners.Owner owner;
     private final @Nullable Throwable origin = pool.runtime.leaks.origin("acquired here");
@@ -64,21 +67,17 @@ final class Leases {
       return NativePool.isFirst(token) && owner.key() == null;
     }
 
-    Temporaries temporaries() {
-      Temporaries known = temporaries;
-      return known != null ? known : makeTemporaries();
-    }
-
-    private synchronized Temporaries makeTemporaries() {
-      Temporaries made = Objects.requireNonNullElseGet(temporaries, Temporaries::new);
-      temporaries = made;
-      return made;
+    void addTemporary(long handle) {
+      Temporaries earlier;
+      do {
+        earlier = temporaries;
+      } while (!TEMPORARIES.compareAndSet(this, earlier, new Temporaries(handle, earlier)));
     }
 
     private void closeTemporaries() {
-      Temporaries known = temporaries;
-      if (known != null) {
-        known.close();
+      Temporaries all = temporaries == null ? null : TEMPORARIES.getAndSet(this, null);
+      if (all != null) {
+        all.close();
       }
     }
 

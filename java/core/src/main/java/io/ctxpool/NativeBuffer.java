@@ -33,6 +33,8 @@ final class NativeBuffer {
 
   static native void forget(long buffer, boolean close);
 
+  static native void closeAll(long[] buffers);
+
   static native void reclaim(long buffer);
 
   static native long allocatePinned(long caller, long runtime, int device, long bytes);

@@ -1,27 +1,20 @@
 package io.ctxpool;
 
-import java.util.Arrays;
+import org.jspecify.annotations.Nullable;
 
-/** The handles of the buffers that end with one lease. */
-final class Temporaries {
-  private long[] handles = new long[16];
-  private int count;
-  private boolean isClosed;
-
-  /** Whether it was in time. */
-  synchronized boolean add(long handle) {
-    if (count == handles.length) {
-      handles = Arrays.copyOf(handles, 2 * count);
+/** The handles of the buffers that end with one lease, newest first. */
+record Temporaries(long handle, @Nullable Temporaries earlier) {
+  /** The newest goes first, so that the same requests get the same addresses next time. */
+  void close() {
+    int count = 0;
+    for (Temporaries each = this; each != null; each = each.earlier) {
+      count++;
     }
-    handles[count++] = handle;
-    return !isClosed;
-  }
-
-  /** The last goes first, so that the same requests get the same addresses next time. */
-  synchronized void close() {
-    isClosed = true;
-    while (count > 0) {
-      NativeBuffer.forget(handles[--count], true);
+    long[] handles = new long[count];
+    count = 0;
+    for (Temporaries each = this; each != null; each = each.earlier) {
+      handles[count++] = each.handle;
     }
+    NativeBuffer.closeAll(handles);
   }
 }
