@@ -1,4 +1,8 @@
 //! Calls that are recorded once as values, and then run as one piece of work.
+//!
+//! On CUDA a run is a graph, which has its addresses built in. Threads take turns on a context, each with buffers of
+//! its own, so small bound buffers are *staged*: copied to the context's scratch before the calls, and back after
+//! them. Then one graph serves every binding. Bindings that stay the same get a graph of their own, with no copies.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -10,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::op::{Op, Target};
 use super::{Blas, Launch};
-use crate::backend::{Backend, Library, RawStream, Span};
+use crate::backend::{Backend, Library, RawStream, Span, Transfer};
 use crate::context::{Submit, Work};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, err};
@@ -19,6 +23,10 @@ use crate::memory::{Buffer, Device, Init, Kind, Use, block_size};
 
 /// Up to this, the temporaries lie in the context's scratch, whose address is the same at every run.
 const IN_SCRATCH: u64 = 8 << 20;
+/// The most that a run stages. Copying it takes about as long as a launch.
+const MOST_STAGED: u64 = 2 << 20;
+/// Bindings count as staying the same once a context has seen them this often in a row.
+const STEADY_RUNS: u64 = 16;
 
 /// Takes the calls of a [`Recording`], checks them, and runs none.
 pub struct Recorder {
@@ -175,6 +183,14 @@ struct Bound<'a> {
     shift: u64,
 }
 
+/// A slot that is staged: where its bytes lie in this run, and their offset among the staged ones.
+#[derive(Clone, Copy)]
+struct Staged {
+    index: usize,
+    given: Span,
+    offset: u64,
+}
+
 impl Recording {
     pub(crate) fn run(&self, submit: &dyn Submit, bindings: &[(&Buffer, &Buffer)]) -> Result<()> {
         let mut bound = self.bind(bindings)?;
@@ -245,6 +261,23 @@ impl Recording {
         Ok(most)
     }
 
+    /// The slots to stage, and the scratch that they take.
+    fn to_stage(&self, work: &Work<'_>, bound: &[Bound<'_>]) -> (SmallVec<[Staged; 4]>, u64) {
+        let (mut staged, mut bytes, mut digest) = (SmallVec::new(), 0, self.id);
+        for (index, (slot, bound)) in self.script.slots.iter().zip(bound).enumerate() {
+            if bound.buffer.is_some() && bound.shift != 0 {
+                let given = Span { address: slot.used.address.wrapping_add(bound.shift), ..slot.used };
+                // It keeps its alignment, on which a product's algorithm depends.
+                let misalignment = given.address % 256;
+                staged.push(Staged { index, given, offset: bytes + misalignment });
+                bytes += block_size(misalignment + given.bytes);
+                digest = digest.rotate_left(21) ^ given.address;
+            }
+        }
+        let pays = bytes <= MOST_STAGED && 2 * staged.len() <= self.script.steps.len();
+        if pays && work.stream().streak(digest) < STEADY_RUNS { (staged, bytes) } else { Default::default() }
+    }
+
     fn run_bound(&self, work: &mut Work<'_>, bound: &mut [Bound<'_>]) -> Result<()> {
         let (heap, &Script { ref steps, ref slots, temporary_bytes, .. }) = (work.heap(), &*self.script);
         ensure!(
@@ -257,9 +290,16 @@ impl Recording {
         let block = (temporary_bytes > IN_SCRATCH)
             .then(|| self.device.create(Kind::Anonymous, DType::U8, &[temporary_bytes]));
         let block = block.transpose()?;
-        let scratch = work.scratch(workspace_bytes + if block.is_some() { 0 } else { temporary_bytes })?;
+        let (staged, staged_bytes) = self.to_stage(work, bound);
+        let in_scratch = if block.is_some() { 0 } else { temporary_bytes };
+        let scratch = work.scratch(workspace_bytes + in_scratch + staged_bytes)?;
         let workspace = Span { bytes: workspace_bytes, ..scratch };
         let temporaries = block.as_ref().map_or(workspace.end(), |block| block.span().address);
+        let stage = workspace.end() + in_scratch;
+        for &Staged { index, given, offset } in &staged {
+            bound[index].shift = (stage + offset).wrapping_sub(slots[index].used.address);
+            work.note_use(given);
+        }
 
         let mut uses: Vec<Use> = block.iter().map(Buffer::write).collect();
         let mut key: SmallVec<[u64; 24]> = SmallVec::from_slice(&[0, self.id, scratch.address, temporaries]);
@@ -275,7 +315,9 @@ impl Recording {
                 }
                 None => *shift = (temporaries + slot.temporary.unwrap_or(0)).wrapping_sub(slot.used.address),
             }
-            work.note_use(Span { address: slot.used.address.wrapping_add(*shift), ..slot.used });
+            if staged.iter().all(|it| it.index != index) {
+                work.note_use(Span { address: slot.used.address.wrapping_add(*shift), ..slot.used });
+            }
         }
         let (own, has_begun) = (work.stream().raw(), Cell::new(false));
         let enqueue = |part: &[Step], stream: RawStream| {
@@ -288,6 +330,13 @@ impl Recording {
         // A large product takes a shared handle, which no graph can have, and is too long for its launch to matter.
         let is_small = |step: &Step| !matches!(step.op, Op::Gemm(gemm) if gemm.is_large());
         let outcome = work.submit(&uses, |stream| {
+            let copy = |from, to, bytes| {
+                Op::Copy(Transfer { from, to, bytes }).enqueue(heap, stream, workspace, &|at| at)
+            };
+            // Outputs too, since the calls may write only part of one.
+            staged.iter().try_for_each(|&Staged { given, offset, .. }| {
+                copy(given.address, stage + offset, given.bytes)
+            })?;
             steps.chunk_by(|a, b| is_small(a) && is_small(b)).try_for_each(|part| {
                 key[0] += 1;
                 match part {
@@ -295,6 +344,10 @@ impl Recording {
                     _ => work.stream().replay(&key, &|stream| enqueue(part, stream)),
                 }
                 .map(|()| has_begun.set(true))
+            })?;
+            let mut written = staged.iter().filter(|it| slots[it.index].writes);
+            written.try_for_each(|&Staged { given, offset, .. }| {
+                copy(stage + offset, given.address, given.bytes)
             })
         });
         outcome.map_err(|error| if has_begun.get() { error.midway() } else { error })

@@ -14,6 +14,8 @@ const TRIES: u32 = 3;
 pub(super) struct Graphs {
     entries: HashMap<Box<[u64]>, Entry>,
     runs: u64,
+    /// What was last passed to [`Stream::streak`], and how often in a row.
+    latest: (u64, u64),
 }
 
 #[derive(Default)]
@@ -30,10 +32,17 @@ impl Graphs {
 }
 
 impl Stream {
+    /// How many calls in a row have now passed this `value`.
+    pub fn streak(&self, value: u64) -> u64 {
+        let (last, count) = &mut self.graphs.lock().latest;
+        *count = if std::mem::replace(last, value) == value { *count + 1 } else { 1 };
+        *count
+    }
+
     /// Has `enqueue` put its work on this stream, or launches a graph of that work. `key` stands for all of it,
     /// addresses included. A graph costs several runs to make, so only a key that comes again gets one.
     pub fn replay(&self, key: &[u64], enqueue: Enqueue<'_>) -> Result<()> {
-        let (Graphs { entries, runs }, device) = (&mut *self.graphs.lock(), self.raw.device);
+        let (Graphs { entries, runs, .. }, device) = (&mut *self.graphs.lock(), self.raw.device);
         *runs += 1;
         let Some(entry) = entries.get_mut(key) else {
             if entries.len() == MOST {

@@ -15,6 +15,7 @@ on_both! {
     threads_share_one_with_their_own_buffers_and_temporaries,
     a_run_is_ordered_with_other_contexts,
     more_bindings_than_graphs_are_kept_for_all_stay_right,
+    a_binding_keeps_what_the_calls_do_not_write,
     a_bad_run_enqueues_nothing,
     a_bad_call_is_refused_as_it_is_recorded,
     captures_and_drains_of_the_device_do_not_disturb_each_other,
@@ -109,13 +110,29 @@ fn more_bindings_than_graphs_are_kept_for_all_stay_right(backend: Backend) {
     let (recording, [x, y]) = tripling(&desk, 1);
     let inputs = desk.vector(F32, &(0..150).map(f64::from).collect::<Vec<_>>());
     let outputs = desk.blank(F32, &[150]);
-    for _ in 0..2 {
+    // Bindings that change are staged, and those that stay get a graph each.
+    for repeats in [1, 19] {
         desk.ctx.zero(&outputs).unwrap();
-        for at in (0..150).flat_map(|at| [at; 3]) {
+        for at in (0..150).flat_map(|at| std::iter::repeat_n(at, repeats)) {
             let [input, output] = [&inputs, &outputs].map(|all| all.slice(at, 1).unwrap());
             desk.ctx.run_with(&recording, &[(&x, &input), (&y, &output)]).unwrap();
         }
         assert_eq!(desk.get(&outputs).values, (0..150).map(|at| f64::from(3 * at)).collect::<Vec<_>>());
+    }
+}
+
+fn a_binding_keeps_what_the_calls_do_not_write(backend: Backend) {
+    let desk = Desk::new(backend);
+    let recorded = desk.blank(F32, &[3]);
+    let recording = desk.gpu.record(0, |r| {
+        r.zero(&recorded.slice(0, 1)?)?;
+        r.blas().scal(2.0, &recorded.slice(2, 1)?)
+    });
+    let recording = recording.unwrap();
+    for round in (1..=RUNS).map(|round| round as f64) {
+        let all = desk.vector(F32, &[round; 5]);
+        desk.ctx.run_with(&recording, &[(&recorded, &all.slice(1, 3).unwrap())]).unwrap();
+        assert_eq!(desk.get(&all).values, [round, 0.0, round, 2.0 * round, round]);
     }
 }
 

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::ptr::null_mut;
 
+use parking_lot::Mutex;
+
 use super::Cuda;
 use super::api::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use crate::backend::{CAPTURES, Driver, Enqueue, RawGraph, RawStream, StreamPriority};
@@ -28,6 +30,9 @@ impl Drop for Capture<'_> {
 }
 
 pub(super) fn capture(cuda: &Cuda, device: usize, enqueue: Enqueue<'_>) -> Result<Option<RawGraph>> {
+    // Waiting is quicker than launching call by call meanwhile, since those launches starve the capture of the driver.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
     let Some(_alone) = CAPTURES.try_write() else { return Ok(None) };
     let (cu, capture) =
         (cuda.bind(device)?, Capture(cuda, cuda.create_stream(device, StreamPriority::Normal)?));
