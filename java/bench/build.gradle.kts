@@ -7,6 +7,7 @@ dependencies {
     implementation(libs.jmh.core)
     implementation(libs.commons.dbcp2) { isTransitive = false }
     implementation(libs.commons.pool2)
+    implementation(libs.hdrhistogram)
     implementation(libs.hikaricp)
     runtimeOnly(libs.slf4j.nop)
     annotationProcessor(libs.jmh.generator)

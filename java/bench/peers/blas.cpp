@@ -70,7 +70,7 @@ Graph capture(const Stream& stream, Enqueue&& enqueue) {
 enum Way { OWN, LOCKED, GRAPH };
 
 template <Way way>
-Numbers products(const Request& request) {
+Answer products(const Request& request) {
   const bool locked = way == LOCKED;
   const bool bf16 = request.text(3) == "BF16";
   const size_t n = request.count(4), batch = request.count(5), threads = request.count(6);
@@ -96,7 +96,7 @@ Numbers products(const Request& request) {
   }
 
   std::mutex lock;
-  const double batches = Schedule(request).per_second(threads, [&](size_t thread) {
+  const Numbers rates = Schedule(request).per_second(threads, batch, [&](size_t thread) {
     const Worker& worker = workers[thread];
     if (way == GRAPH) CHECK(cudaGraphLaunch(graphs[thread].get(), worker.stream.get()));
     for (size_t i = 0; way != GRAPH && i < batch; i++) {
@@ -109,7 +109,7 @@ Numbers products(const Request& request) {
     }
     CHECK(cudaStreamSynchronize(worker.stream.get()));
   });
-  return {batches * batch, bare - free_bytes()};
+  return {rates, {bare - free_bytes()}};
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ struct File {
 };
 
 // FOLDER BYTES THREADS: bytes a second, written durably and then read. Each thread has a file.
-Numbers direct(const Request& request) {
+Answer direct(const Request& request) {
   const size_t threads = request.count(2), pieces = std::max<size_t>(1, request.count(1) / threads / PIECE);
   const auto path = [&](size_t thread) { return request.text(0) + "/" + std::to_string(thread); };
   const std::shared_ptr<char> memory(static_cast<char*>(std::aligned_alloc(PIECE, threads * PIECE)), std::free);
@@ -56,11 +56,12 @@ Numbers direct(const Request& request) {
     }
   };
   const double bytes = threads * pieces * PIECE;
-  return {bytes / seconds([&] { in_parallel(threads, write); }), bytes / seconds([&] { in_parallel(threads, read); })};
+  const auto rate = [&](const auto& work) { return Numbers{bytes / seconds([&] { in_parallel(threads, work); })}; };
+  return {rate(write), rate(read)};
 }
 
 // FOLDER: drops its files from the page cache, and gives the fraction that the kernel says is still there.
-Numbers evict(const Request& request) {
+Answer evict(const Request& request) {
   const size_t page = sysconf(_SC_PAGESIZE);
   double cached = 0, total = 0;
   for (const auto& entry : std::filesystem::recursive_directory_iterator(request.text(0))) {
@@ -77,7 +78,7 @@ Numbers evict(const Request& request) {
     cached += std::count_if(pages.begin(), pages.end(), [](unsigned char state) { return state & 1; });
     total += pages.size();
   }
-  return {total > 0 ? cached / total : 0};
+  return {Numbers{total > 0 ? cached / total : 0}};
 }
 
 }  // namespace

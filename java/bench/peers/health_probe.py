@@ -1,11 +1,9 @@
 """Calls HealthCheck with grpcio, about once a millisecond, and times the answers.
 
-`start ADDRESS` begins. `stop` answers with the number of calls, then the median and the longest
-in milliseconds.
+`start ADDRESS` begins. `stop` answers with the milliseconds of each call.
 """
 
 import gc
-import statistics
 import sys
 import threading
 import time
@@ -53,8 +51,7 @@ def main() -> None:
                 print("ok", flush=True)
             else:
                 stop.set()
-                millis = probing.result()
-                print("ok", len(millis), statistics.median(millis), max(millis), flush=True)
+                print("ok", ",".join(map(str, probing.result())), flush=True)
         stop.set()
 
 

@@ -3,7 +3,6 @@
 The one argument is the device. The one request names a file, as LoadSuite.java's own loader's does.
 """
 
-import statistics
 import sys
 import time
 
@@ -36,9 +35,7 @@ def main() -> None:
     _, file, size = input().split("\t")
     first = load(file, int(size))
     ended = time.time()
-    print(
-        "ok", first, ended, statistics.median(load(file, int(size)) for _ in range(5)), flush=True
-    )
+    print("ok", first, ended, ",".join(str(load(file, int(size))) for _ in range(3)), flush=True)
 
 
 if __name__ == "__main__":

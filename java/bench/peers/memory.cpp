@@ -40,37 +40,32 @@ Memory random_on_host(size_t bytes, bool pinned) {
   return memory;
 }
 
-// The median seconds of a copy, after one to warm up.
-double time_copy(const Memory& to, const Memory& from, const Request& request, cudaMemcpyKind kind) {
+Numbers time_copy(const Memory& to, const Memory& from, const Request& request, cudaMemcpyKind kind) {
   const Stream stream = new_stream();
   const size_t bytes = request.count(0);
-  const auto copy = [&] {
+  return warm_seconds(request.count(1), [&] {
     CHECK(cudaMemcpyAsync(to.get(), from.get(), bytes, kind, stream.get()));
     CHECK(cudaStreamSynchronize(stream.get()));
-  };
-  copy();
-  Numbers times(request.count(1));
-  for (double& time : times) time = seconds(copy);
-  return median(times);
+  });
 }
 
 // BYTES REPEATS: the seconds to the device, and back.
 template <bool pinned>
-Numbers across_the_bus(const Request& request) {
+Answer across_the_bus(const Request& request) {
   const Memory device = random_on_device(request.count(0)), host = random_on_host(request.count(0), pinned);
   return {time_copy(device, host, request, cudaMemcpyHostToDevice),
           time_copy(host, device, request, cudaMemcpyDeviceToHost)};
 }
 
 // BYTES REPEATS: the seconds.
-Numbers within_the_device(const Request& request) {
+Answer within_the_device(const Request& request) {
   const Memory from = random_on_device(request.count(0)), to = random_on_device(request.count(0));
   return {time_copy(to, from, request, cudaMemcpyDeviceToDevice)};
 }
 
 // SCHEDULE HELD USED BYTES...: pairs a second, from a pool that keeps its memory, with HELD blocks open at once. A
 // block that is USED is zeroed, and has its first KiB copied out.
-Numbers allocate(const Request& request) {
+Answer allocate(const Request& request) {
   const auto take = driver<CUdeviceptr*, size_t, CUstream>("cuMemAllocAsync");
   const auto give = driver<CUdeviceptr, CUstream>("cuMemFreeAsync");
   cudaMemPool_t pool = nullptr;
@@ -83,7 +78,7 @@ Numbers allocate(const Request& request) {
   for (size_t i = 5; i < request.words.size(); i++) sizes.push_back(request.count(i));
   const Memory out = random_on_device(1024);
   std::vector<CUdeviceptr> blocks(held);
-  return {sizes.size() * Schedule(request).per_second(1, [&](size_t) {
+  return {Schedule(request).per_second(1, sizes.size(), [&](size_t) {
     for (size_t first = 0; first < sizes.size(); first += held) {
       for (size_t i = 0; i < held; i++) {
         CHECK(take(&blocks[i], sizes[first + i], stream.get()));
@@ -98,8 +93,8 @@ Numbers allocate(const Request& request) {
   })};
 }
 
-// BYTES: the seconds that the driver takes to move this process off the GPU, and back.
-Numbers checkpoint(const Request& request) {
+// BYTES REPEATS: the seconds that the driver takes to move this process off the GPU and back.
+Answer checkpoint(const Request& request) {
   const auto step = [](const std::string& verb) {
     const std::string name = "cuCheckpointProcess" + verb;
     uint64_t defaults[8] = {};  // Each step's arguments take 64 bytes.
@@ -108,15 +103,13 @@ Numbers checkpoint(const Request& request) {
     check(status, name.c_str());
   };
   const Memory memory = random_on_device(request.count(0));
-  const double out = seconds([&] {
-    step("Lock");
-    step("Checkpoint");
-  });
-  const double back = seconds([&] {
-    step("Restore");
-    step("Unlock");
-  });
-  return {out, back};
+  Numbers times(request.count(1));
+  for (double& time : times) {
+    time = seconds([&] {
+      for (const char* verb : {"Lock", "Checkpoint", "Restore", "Unlock"}) step(verb);
+    });
+  }
+  return {times};
 }
 
 }  // namespace

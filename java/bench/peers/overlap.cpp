@@ -1,5 +1,5 @@
 // What a step loses to copies that overlap it, in bare CUDA. A step is some products, and then a write of each of 128
-// buffers. Requests: BYTES SIZE PRODUCTS ROUNDS. Answers: the median seconds lost to a copy on the device, and to one
+// buffers. Requests: BYTES SIZE PRODUCTS ROUNDS. Answers: the seconds lost to a copy on the device, and to one
 // into pinned memory.
 #include <cublas_v2.h>
 
@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t BUFFERS = 128;
 
-Numbers lost(const Request& request) {
+Answer lost(const Request& request) {
   const size_t bytes = request.count(0), piece = bytes / BUFFERS, products = request.count(2);
   const int n = request.count(1);
   std::vector<char> values(1 << 20);
@@ -59,7 +59,7 @@ Numbers lost(const Request& request) {
     on_device.push_back(with_device - plain);
     on_host.push_back(with_host - plain);
   }
-  return {median(on_device), median(on_host)};
+  return {on_device, on_host};
 }
 
 }  // namespace

@@ -17,6 +17,8 @@
 namespace peer {
 
 using Numbers = std::vector<double>;
+// The samples of each figure.
+using Answer = std::vector<Numbers>;
 
 // The words of a request, after its name.
 struct Request {
@@ -41,9 +43,13 @@ double seconds(Work&& work) {
   return now() - start;
 }
 
-inline double median(Numbers values) {
-  std::sort(values.begin(), values.end());
-  return (values.at((values.size() - 1) / 2) + values.at(values.size() / 2)) / 2;
+// The seconds of each of some runs, after one to warm up.
+template <class Work>
+Numbers warm_seconds(size_t repeats, Work&& work) {
+  work();
+  Numbers times(repeats);
+  for (double& time : times) time = seconds(work);
+  return times;
 }
 
 // Runs work(0) to work(threads - 1) at once, and passes on an exception from any.
@@ -60,9 +66,9 @@ struct Schedule {
   size_t warm_ups, iterations, millis;
   explicit Schedule(const Request& r) : warm_ups(r.count(0)), iterations(r.count(1)), millis(r.count(2)) {}
 
-  // Calls of work(thread) a second, as JMH counts them: the sum of the threads' rates, in the median iteration.
+  // Operations a second in each iteration, as JMH counts them: the sum of the threads' rates.
   template <class Work>
-  double per_second(size_t threads, Work&& work) const {
+  Numbers per_second(size_t threads, size_t operations_a_call, Work&& work) const {
     Numbers rates;
     for (size_t iteration = 0; iteration < warm_ups + iterations; iteration++) {
       Numbers each(threads);
@@ -77,9 +83,9 @@ struct Schedule {
       });
       double total = 0;
       for (double rate : each) total += rate;
-      if (iteration >= warm_ups) rates.push_back(total);
+      if (iteration >= warm_ups) rates.push_back(total * operations_a_call);
     }
-    return median(rates);
+    return rates;
   }
 };
 
@@ -94,13 +100,15 @@ struct Random {
   void fill(void* memory, size_t bytes) { std::generate_n(static_cast<uint64_t*>(memory), bytes / 8, std::ref(*this)); }
 };
 
-inline void answer(const std::function<Numbers()>& work) {
+inline void answer(const std::function<Answer()>& work) {
   std::ostringstream line;
   line.precision(12);
   try {
-    Numbers numbers = work();
+    const Answer figures = work();
     line << "ok";
-    for (double number : numbers) line << ' ' << number;
+    for (const Numbers& samples : figures) {
+      for (size_t i = 0; i < samples.size(); i++) line << (i ? ',' : ' ') << samples[i];
+    }
   } catch (const Skip& why) {
     line << "skip " << why.what();
   } catch (const std::exception& why) {
@@ -110,10 +118,10 @@ inline void answer(const std::function<Numbers()>& work) {
 }
 
 // Runs start, then answers requests until the input ends.
-inline int serve(void (*start)(), const std::map<std::string, Numbers (*)(const Request&)>& baselines) {
+inline int serve(void (*start)(), const std::map<std::string, Answer (*)(const Request&)>& baselines) {
   answer([&] {
     start();
-    return Numbers{};
+    return Answer{};
   });
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);

@@ -1,5 +1,5 @@
 // One large square F32 product. Requests: resident SIZE REPEATS, on device memory through cuBLAS, and
-// xt SIZE REPEATS TILE, on pinned host memory through cuBLASXt. Answers: the median seconds, after a warm-up.
+// xt SIZE REPEATS TILE, on pinned host memory through cuBLASXt. Answers: the seconds, after a warm-up.
 #include <cublasXt.h>
 #include <cublas_v2.h>
 
@@ -29,25 +29,17 @@ const std::vector<char>& pattern() {
 
 float* floats(const Memory& memory) { return reinterpret_cast<float*>(memory.get()); }
 
-template <class Work>
-Numbers warm_median(size_t repeats, Work&& work) {
-  work();
-  Numbers times;
-  for (size_t i = 0; i < repeats; i++) times.push_back(seconds(work));
-  return {median(times)};
-}
-
-Numbers resident(const Request& request) {
+Answer resident(const Request& request) {
   const size_t n = request.count(0), bytes = n * n * sizeof(float);
   const Memory a = device_memory(bytes, pattern()), b = device_memory(bytes, pattern());
   const Memory c = device_memory(bytes, pattern());
   cublasHandle_t handle = nullptr;
   CHECK(cublasCreate(&handle));
   const std::shared_ptr<cublasContext> owner(handle, cublasDestroy);
-  return warm_median(request.count(1), [&] {
+  return {warm_seconds(request.count(1), [&] {
     CHECK(cublasSgemm(handle, CUBLAS_OP_N, CUBLAS_OP_N, n, n, n, &one, floats(b), n, floats(a), n, &zero, floats(c), n));
     CHECK(cudaDeviceSynchronize());
-  });
+  })};
 }
 
 // Pinning is slow, so the three matrices are kept from one request to the next. The process's end frees them.
@@ -67,7 +59,7 @@ float* pinned_matrices(size_t n) {
   return static_cast<float*>(memory);
 }
 
-Numbers xt(const Request& request) {
+Answer xt(const Request& request) {
   const size_t n = request.count(0);
   float *a = pinned_matrices(n), *b = a + n * n, *c = b + n * n;
   cublasXtHandle_t handle = nullptr;
@@ -76,10 +68,10 @@ Numbers xt(const Request& request) {
   int device = 0;
   CHECK(cublasXtDeviceSelect(handle, 1, &device));
   CHECK(cublasXtSetBlockDim(handle, static_cast<int>(request.count(2))));
-  return warm_median(request.count(1), [&] {
+  return {warm_seconds(request.count(1), [&] {
     CHECK(cublasXtSgemm(handle, CUBLAS_OP_N, CUBLAS_OP_N, n, n, n, &one, b, n, a, n, &zero, c, n));
     CHECK(cudaDeviceSynchronize());
-  });
+  })};
 }
 
 }  // namespace

@@ -4,7 +4,6 @@ The one argument is the device. A request names a folder, and a file of tensor s
 """
 
 import shutil
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ except ImportError as missing:
     sys.exit()
 
 DEVICE = sys.argv[1]
+RUNS = 4
 
 
 def synchronize() -> None:
@@ -42,36 +42,39 @@ def random_tensors(sizes: list[int]) -> dict[str, Any]:
     }
 
 
-def safetensors(folder: Path, sizes: list[int]) -> list[float]:
+def safetensors(folder: Path, sizes: list[int]) -> list[list[float]]:
     """The seconds to save from the device, and to load onto it."""
     file = folder / "model.safetensors"
     tensors = random_tensors(sizes)
-    save, _ = timed(lambda: save_file(tensors, str(file)))
-    load, loaded = timed(lambda: load_file(str(file), device=DEVICE))
-    file.unlink()
-    if len(loaded) != len(tensors) or not torch.equal(loaded["b0"], tensors["b0"]):
-        raise ValueError("safetensors loaded something else than it saved")
-    return [save, load]
+    saves, loads = [], []
+    for _ in range(RUNS):
+        saves.append(timed(lambda: save_file(tensors, str(file)))[0])
+        seconds, loaded = timed(lambda: load_file(str(file), device=DEVICE))
+        loads.append(seconds)
+        file.unlink()
+        if len(loaded) != len(tensors) or not torch.equal(loaded["b0"], tensors["b0"]):
+            raise ValueError("safetensors loaded something else than it saved")
+    return [saves, loads]
 
 
-def stall(folder: Path, sizes: list[int]) -> list[float]:
-    """The seconds that async_save holds its caller: the median once warm, then the first time.
+def distributed(folder: Path, sizes: list[int]) -> list[list[float]]:
+    """The seconds that async_save holds its caller, and until its files are written.
 
     This is its documented fast path, in which one writer keeps its pinned staging buffers.
     """
-    writer = FileSystemWriter(folder / "state", cache_staged_state_dict=True, thread_count=8)
+    writer = FileSystemWriter(folder / "state", cache_staged_state_dict=True, thread_count=16)
     tensors = random_tensors(sizes)
-    stalls = []
-    for _ in range(4):
-        seconds, saving = timed(lambda: async_save(tensors, storage_writer=writer, no_dist=True))
-        saving.result()
-        stalls.append(seconds)
-    shutil.rmtree(folder / "state")
-    return [statistics.median(stalls[1:]), stalls[0]]
+    stalls, totals = [], []
+    for _ in range(RUNS):
+        stall, saving = timed(lambda: async_save(tensors, storage_writer=writer, no_dist=True))
+        stalls.append(stall)
+        totals.append(stall + timed(saving.result)[0])
+        shutil.rmtree(folder / "state")
+    return [stalls, totals]
 
 
-def from_pinned(_: Path, sizes: list[int]) -> list[float]:
-    """The median seconds to move tensors from pinned memory, with the caching allocator warm."""
+def from_pinned(_: Path, sizes: list[int]) -> list[list[float]]:
+    """The seconds to move tensors from pinned memory, with the caching allocator warm."""
     tensors = [tensor.cpu() for tensor in random_tensors(sizes).values()]
     if DEVICE == "cuda":
         tensors = [tensor.pin_memory() for tensor in tensors]
@@ -79,7 +82,7 @@ def from_pinned(_: Path, sizes: list[int]) -> list[float]:
     def move() -> None:
         _ = [tensor.to(DEVICE, non_blocking=True, copy=True) for tensor in tensors]
 
-    return [statistics.median([timed(move)[0] for _ in range(12)][2:])]
+    return [[timed(move)[0] for _ in range(22)][2:]]
 
 
 def main() -> None:
@@ -89,16 +92,15 @@ def main() -> None:
     random_tensors([1 << 20])
     synchronize()
     print("ok", flush=True)
-    baselines = {"safetensors": safetensors, "async_save": stall, "from_pinned": from_pinned}
+    baselines = {"safetensors": safetensors, "async_save": distributed, "from_pinned": from_pinned}
     for line in sys.stdin:
         try:
             name, folder, listing = line.rstrip("\n").split("\t")
             sizes = [int(size) for size in Path(listing).read_text().split()]
-            safetensors(Path(folder), [1 << 20])  # Pays for whatever a first use sets up.
-            numbers = baselines[name](Path(folder), sizes)
+            figures = baselines[name](Path(folder), sizes)
             if DEVICE == "cuda":
                 torch.cuda.empty_cache()
-            print("ok", *numbers, flush=True)
+            print("ok", *(",".join(map(str, samples)) for samples in figures), flush=True)
         except Exception as error:
             print("error", repr(error), flush=True)
 

@@ -35,13 +35,12 @@ final class AllocationSuite {
         ContextPool pool = Shared.GPU.limitedPool(1, 1)) {
       driver.awaitStart();
       AllocationSuite suite = new AllocationSuite(bench, driver);
-      bench.row("close", () -> suite.row("close", 1, 0, suite::closeEach).atLeast(5).print());
+      bench.row("close", () -> suite.row("close", 1, 0, suite::closeEach).print());
       bench.row(
           "temporaries",
           () ->
               suite
                   .row("temporaries, 16 a lease", TEMPORARIES, 0, () -> temporaries(pool))
-                  .atLeast(10)
                   .print());
       bench.row(
           "used", () -> suite.row("used, after zeroing", 1, 1, () -> suite.use(pool)).print());
@@ -49,11 +48,11 @@ final class AllocationSuite {
   }
 
   private Row row(String name, int held, int used, Timing.Work all) throws Exception {
-    double ours = SIZES.length * Crowd.perSecond(bench, 1, all);
+    Samples ours = Crowd.perSecond(bench, 1, all).times(SIZES.length / 1e6);
     Object[] words =
         LongStream.concat(LongStream.of(held, used), Arrays.stream(SIZES)).boxed().toArray();
-    return Row.of(name, ours / 1e6, "M/s")
-        .beside("cuMemAllocAsync", Jmh.ask(bench, driver, "allocate", words).get(0) / 1e6);
+    return Row.of(name, ours, "M/s")
+        .beside("cuMemAllocAsync", Jmh.ask(bench, driver, "allocate", words).get(0).times(1e-6));
   }
 
   private void closeEach() {

@@ -1,5 +1,6 @@
 package io.ctxpool.bench;
 
+import io.ctxpool.DType;
 import io.ctxpool.GpuRuntime;
 import io.ctxpool.Location;
 import java.io.IOException;
@@ -9,6 +10,7 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.Comparator;
 import java.util.List;
 import java.util.Map;
 
@@ -56,8 +58,10 @@ final class BucketSuite {
     try (SlowLink far = new SlowLink(port, Duration.ofMillis(20))) {
       BucketSuite suite = new BucketSuite(bytes, folder, s5cmd);
       suite.makeBucket(port);
-      bench.row("near", () -> suite.measure("near", port));
-      bench.row("far", () -> suite.measure("far, 20 ms more for each request", far.port()));
+      bench.row("near", () -> suite.measure("near", port, bench.repeats(3)));
+      bench.row(
+          "far",
+          () -> suite.measure("far, 20 ms more for each request", far.port(), bench.repeats(3)));
     } finally {
       Machine.kill(server);
       server.waitFor();
@@ -79,30 +83,39 @@ final class BucketSuite {
     client(port, List.of(s5cmd, "mb", "s3://bucket"));
   }
 
-  private void measure(String name, int port) throws Exception {
-    double up = Double.MAX_VALUE;
-    double down = Double.MAX_VALUE;
-    for (String settings : SETTINGS) {
-      up = Math.min(up, copy(port, settings, folder + "/local/gen-*/shard-*", "s3://bucket/copy/"));
-      down = Math.min(down, copy(port, settings, "s3://bucket/copy/*", folder + "/fetched/"));
-      Folders.delete(folder.resolve("fetched"));
+  /** Each transfer, ours too, is a new process's first. */
+  private void measure(String name, int port, int rounds) throws Exception {
+    double[][] up = new double[SETTINGS.size()][rounds];
+    double[][] down = new double[SETTINGS.size()][rounds];
+    double[][] ours = new double[2][rounds];
+    double memory = 0;
+    for (int round = 0; round < rounds; round++) {
+      for (int i = 0; i < SETTINGS.size(); i++) {
+        up[i][round] =
+            copy(port, SETTINGS.get(i), folder + "/local/gen-*/shard-*", "s3://bucket/copy/");
+        down[i][round] = copy(port, SETTINGS.get(i), "s3://bucket/copy/*", folder + "/fetched/");
+        Folders.delete(folder.resolve("fetched"));
+        client(port, List.of(s5cmd, "rm", "s3://bucket/*"));
+      }
+      for (int i = 0; i < ours.length; i++) {
+        List<String> args = List.of(i == 0 ? "save" : "restore", "" + bytes);
+        String said = client(port, Machine.java(List.of(), Client.class, args));
+        String[] figures = said.substring(said.lastIndexOf("ok ") + 3).split(" ", -1);
+        ours[i][round] = Double.parseDouble(figures[0]);
+        memory = Math.max(memory, Double.parseDouble(figures[1]));
+      }
       client(port, List.of(s5cmd, "rm", "s3://bucket/*"));
     }
-    String said = client(port, Machine.java(List.of(), Client.class, List.of("" + bytes)));
-    client(port, List.of(s5cmd, "rm", "s3://bucket/*"));
-    double[] ours =
-        Arrays.stream(said.substring(said.lastIndexOf("ok ") + 3).split(" ", -1))
-            .mapToDouble(Double::parseDouble)
-            .toArray();
-    Row.of("save " + name, bytes / 1e9 / ours[0], "GB/s")
-        .beside("s5cmd", bytes / 1e9 / up)
-        .atLeast(0.9)
-        .print();
-    Row.of("restore " + name, bytes / 1e9 / ours[1], "GB/s")
-        .beside("s5cmd", bytes / 1e9 / down)
-        .atLeast(0.9)
-        .print();
-    HostMemory.row("  extra host memory", ours[2]).print();
+    Row.of("save " + name, bestRate(ours[0]), "GB/s").beside("s5cmd", bestRate(up)).print();
+    Row.of("restore " + name, bestRate(ours[1]), "GB/s").beside("s5cmd", bestRate(down)).print();
+    HostMemory.row("  extra host memory", memory).print();
+  }
+
+  private Samples bestRate(double[]... secondsBySetting) {
+    return Arrays.stream(secondsBySetting)
+        .map(seconds -> Samples.of(seconds).per(bytes / 1e9))
+        .max(Comparator.comparingDouble(Samples::median))
+        .orElseThrow();
   }
 
   /** Less the time that the program takes to start. */
@@ -124,24 +137,29 @@ final class BucketSuite {
     return Machine.output(process);
   }
 
-  /** Prints the seconds of a save and of a restore, each the best of three, and the MiB taken. */
+  /** Saves or restores once, and prints the seconds and the MiB of host memory that it took. */
   static final class Client {
     private Client() {}
 
     public static void main(String[] args) throws Exception {
-      double save = Double.MAX_VALUE;
-      double restore = Double.MAX_VALUE;
-      try (GpuRuntime gpu = GpuRuntime.open();
-          Tensors tensors = Tensors.create(gpu, Shape.EQUAL, Long.parseLong(args[0]));
-          HostMemory memory = HostMemory.watch()) {
-        for (int run = 0; run < SETTINGS.size(); run++) {
-          Location bucket = Location.of("s3://bucket/run-" + run);
-          save = Math.min(save, Timing.seconds(() -> gpu.checkpoint(bucket)));
-          tensors.drop();
-          restore = Math.min(restore, Timing.seconds(() -> gpu.restore(bucket)));
-          tensors.verify();
+      Location bucket = Location.of("s3://bucket/run");
+      long bytes = Long.parseLong(args[1]);
+      try (GpuRuntime gpu = GpuRuntime.open()) {
+        if (args[0].equals("save")) {
+          try (Tensors tensors = Tensors.create(gpu, Shape.EQUAL, bytes)) {
+            time(() -> gpu.checkpoint(bucket));
+          }
+        } else {
+          gpu.device(0).allocate(DType.F32, 1).close();
+          time(() -> gpu.restore(bucket));
+          new Tensors(gpu, Shape.EQUAL, bytes).verify();
         }
-        System.out.println("ok " + save + " " + restore + " " + memory.peakExtraMib());
+      }
+    }
+
+    private static void time(Timing.Work transfer) throws Exception {
+      try (HostMemory memory = HostMemory.watch()) {
+        System.out.println("ok " + Timing.seconds(transfer) + " " + memory.peakExtraMib());
       }
     }
   }

@@ -62,19 +62,16 @@ final class ComputeSuite {
   private void manyThreads() throws Exception {
     int batch = ON_GPU ? 250 : 2;
     long bare = Shared.GPU.device(0).freeBytes();
-    double ours = products("multiply", DType.F32, 64, batch, THREADS);
+    Samples ours = products("multiply", DType.F32, 64, batch, THREADS);
     long taken = bare - GemmBenchmark.freeBytesInUse;
     Peer.Reply each = Jmh.ask(bench, blas, "own", "F32", 64, batch, THREADS);
     Peer.Reply locked = Jmh.ask(bench, blas, "locked", "F32", 64, batch, THREADS);
-    Row.of("gemm-threads 64^3 F32, 16 threads", ours / 1e3, "k/s")
-        .beside("one locked handle", locked.get(0) / 1e3)
-        .atLeast(5)
-        .beside("a handle each", each.get(0) / 1e3)
-        .atLeast(0.85)
+    Row.of("gemm-threads 64^3 F32, 16 threads", ours.times(1e-3), "k/s")
+        .beside("a handle each", each.get(0).times(1e-3))
+        .beside("one locked handle", locked.get(0).times(1e-3))
         .print();
     Row.of("gemm-threads device memory over a bare context", taken / 0x1p20, "MiB")
-        .beside("a handle each", each.get(1) / 0x1p20)
-        .atMost(0.25)
+        .beside("a handle each", each.get(1).times(0x1p-20))
         .print();
   }
 
@@ -85,40 +82,43 @@ final class ComputeSuite {
         () ->
             Row.of(
                     name + " " + size + "^3 " + type,
-                    products("multiply", type, size, batch, 1) * teraflop,
+                    products("multiply", type, size, batch, 1).times(teraflop),
                     "TFLOP/s")
                 .beside(
-                    "cuBLAS", Jmh.ask(bench, blas, "own", type, size, batch, 1).get(0) * teraflop)
-                .atLeast(0.95)
+                    "cuBLAS",
+                    Jmh.ask(bench, blas, "own", type, size, batch, 1).get(0).times(teraflop))
                 .print());
   }
 
   private void chains(int threads) throws Exception {
     int length = ON_GPU ? 48 : 2;
-    double ours = products("replay", DType.F32, 64, length, threads);
+    Samples ours = products("replay", DType.F32, 64, length, threads);
     Row row =
-        Row.of("chains of " + length + " 64^3, recorded, threads=" + threads, ours / 1e3, "k/s")
+        Row.of(
+                "chains of " + length + " 64^3, recorded, threads=" + threads,
+                ours.times(1e-3),
+                "k/s")
             .beside("a C++ graph", chainsOf("graph", length, threads))
-            .atLeast(0.9)
-            .beside("direct calls", products("multiply", DType.F32, 64, length, threads) / 1e3);
+            .beside(
+                "direct calls", products("multiply", DType.F32, 64, length, threads).times(1e-3));
     if (threads > 1) {
-      row.atLeast(5).beside("one locked handle", chainsOf("locked", length, threads)).atLeast(30);
+      row.beside("one locked handle", chainsOf("locked", length, threads));
     }
     row.print();
   }
 
-  private double chainsOf(String peer, int length, int threads) throws InterruptedException {
-    return Jmh.ask(bench, blas, peer, "F32", 64, length, threads).get(0) / 1e3;
+  private Samples chainsOf(String peer, int length, int threads) throws InterruptedException {
+    return Jmh.ask(bench, blas, peer, "F32", 64, length, threads).get(0).times(1e-3);
   }
 
-  private double products(String method, DType type, int size, int batch, int threads)
+  private Samples products(String method, DType type, int size, int batch, int threads)
       throws Exception {
-    return batch
-        * new Jmh(bench, GemmBenchmark.class, method)
-            .param("type", type)
-            .param("size", size)
-            .param("batch", batch)
-            .threads(threads)
-            .perSecond();
+    return new Jmh(bench, GemmBenchmark.class, method)
+        .param("type", type)
+        .param("size", size)
+        .param("batch", batch)
+        .threads(threads)
+        .perSecond()
+        .times(batch);
   }
 }

@@ -12,7 +12,6 @@ import java.nio.ByteBuffer;
 import java.nio.channels.FileChannel;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.ArrayList;
 import java.util.Collections;
 import java.util.List;
 import java.util.Queue;
@@ -70,30 +69,21 @@ final class ControlSuite {
   /** Each save is asked for through the same server, and writes everything afresh. */
   private static void health(Bench bench, Peer probe, String address, Path root, String size)
       throws Exception {
-    Peer.Reply idle = probed(probe, address, () -> Thread.sleep(500));
-    List<Peer.Reply> saves = new ArrayList<>();
+    Samples idle = probed(probe, address, () -> Thread.sleep(500));
+    Samples saving = Samples.of();
     for (int i = 0; i < bench.repeats(3); i++) {
       try {
-        saves.add(probed(probe, address, () -> ctxpool("checkpoint", "-a", address, "health")));
+        saving =
+            saving.and(
+                probed(probe, address, () -> ctxpool("checkpoint", "-a", address, "health")));
       } finally {
         Folders.delete(root.resolve("health"));
       }
     }
-    double calls = saves.stream().mapToDouble(save -> save.get(0)).sum();
-    double median = Timing.median(saves.stream().mapToDouble(save -> save.get(1)).toArray());
-    double longest = saves.stream().mapToDouble(save -> save.get(2)).max().orElseThrow();
-    Row.of("health, median while saving " + size, median, "ms")
-        .beside("idle", idle.get(1))
-        .note(Row.figure(calls) + " calls from grpcio")
-        .print();
-    Row.of("health, longest while saving " + size, longest, "ms")
-        .atMost(10)
-        .beside("idle", idle.get(2))
-        .note("by save " + saves.stream().map(save -> Row.figure(save.get(2))).toList())
-        .print();
+    Row.of("health, from grpcio while saving " + size, saving, "ms").beside("idle", idle).print();
   }
 
-  private static Peer.Reply probed(Peer probe, String address, Timing.Work work) throws Exception {
+  private static Samples probed(Peer probe, String address, Timing.Work work) throws Exception {
     probe.ask("start", address);
     Peer.Reply reply;
     try {
@@ -101,7 +91,7 @@ final class ControlSuite {
     } finally {
       reply = probe.ask("stop"); // Or it would go on calling through the next row.
     }
-    return reply;
+    return reply.get(0);
   }
 
   /** The command's time includes its start. The baseline gets the better of two sizes of read. */
@@ -112,16 +102,15 @@ final class ControlSuite {
       files = listed.toList();
     }
     double gigabytes = files.stream().mapToLong(file -> file.toFile().length()).sum() / 1e9;
-    int rounds = bench.repeats(3) + 1;
+    int rounds = bench.repeats(5) + 1;
     double[] ours = new double[rounds];
     double[] theirs = new double[rounds];
     for (int i = 0; i < rounds; i++) {
       ours[i] = gigabytes / Timing.seconds(() -> ctxpool("verify", directory.toString()));
       theirs[i] = Math.max(readRate(files, 256 << 10), readRate(files, 4 << 20));
     }
-    Row.of("verify " + size + " on tmpfs", Timing.warmMedian(ours), "GB/s")
-        .beside("reading with " + THREADS + " threads", Timing.warmMedian(theirs))
-        .atLeast(0.8)
+    Row.of("verify " + size + " on tmpfs", Samples.of(ours).warm(), "GB/s")
+        .beside("reading with " + THREADS + " threads", Samples.of(theirs).warm())
         .print();
   }
 

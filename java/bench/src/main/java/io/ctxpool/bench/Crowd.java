@@ -4,74 +4,92 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.FutureTask;
-import java.util.concurrent.atomic.AtomicBoolean;
-import java.util.concurrent.atomic.AtomicLongArray;
+import java.util.stream.IntStream;
+import java.util.stream.Stream;
+import org.HdrHistogram.Histogram;
 
 /**
- * Throughput of more threads than there are cores. JMH overstates that many times over, as each
- * thread's clock starts only once it has a core; this counts all operations against one clock.
+ * Threads that repeat an operation, on JMH's schedule. JMH overstates more threads than cores many
+ * times over, as each thread's clock starts only once it has a core; this has one clock for all.
  */
 final class Crowd {
-  /** Longs between counters, so that no two share a cache line. */
-  private static final int STRIDE = 16;
-
-  private Crowd() {}
-
-  /** Operations a second over all threads, on JMH's schedule. */
-  static double perSecond(Bench bench, int threads, Timing.Work operation) throws Exception {
-    return perSecond(bench, threads, operation, () -> {});
+  /** An operation that gives the nanoseconds of some part of itself. */
+  interface Timed {
+    long run() throws Exception;
   }
 
-  static double perSecond(Bench bench, int threads, Timing.Work operation, Runnable afterWarmUp)
-      throws Exception {
+  /** For each iteration, the warm-up first. */
+  private final double[] seconds;
+
+  private final List<Histogram> totals;
+  private volatile int iteration;
+
+  private Crowd(int iterations) {
+    seconds = new double[1 + iterations];
+    totals = histograms();
+  }
+
+  static Samples perSecond(Bench bench, int threads, Timing.Work operation) throws Exception {
+    Timed untimed =
+        () -> {
+          operation.run();
+          return 0;
+        };
+    return run(bench, threads, untimed).perSecond();
+  }
+
+  static Crowd run(Bench bench, int threads, Timed operation) throws Exception {
     operation.run(); // The first may open the device, which outlasts the warm-up.
-    AtomicLongArray counts = new AtomicLongArray((threads + 1) * STRIDE);
-    AtomicBoolean stop = new AtomicBoolean();
+    Crowd crowd = new Crowd(Jmh.iterations(bench));
     CountDownLatch start = new CountDownLatch(1);
-    List<FutureTask<Long>> workers = new ArrayList<>();
-    for (int thread = 1; thread <= threads; thread++) {
-      int counter = thread * STRIDE;
-      FutureTask<Long> worker =
-          new FutureTask<>(
-              () -> {
-                start.await();
-                long count = 0;
-                while (!stop.get()) {
-                  operation.run();
-                  counts.setOpaque(counter, ++count);
-                }
-                return count;
-              });
-      workers.add(worker);
-      new Thread(worker).start();
+    List<FutureTask<List<Histogram>>> workers = new ArrayList<>();
+    for (int thread = 0; thread < threads; thread++) {
+      workers.add(new FutureTask<>(() -> crowd.work(start, operation)));
+      new Thread(workers.get(thread)).start();
     }
     start.countDown();
-    double[] rates;
-    try {
-      Thread.sleep(Jmh.warmUps() * Jmh.millis(bench));
-      afterWarmUp.run();
-      rates = Timing.repeat(Jmh.iterations(bench), () -> rate(counts, Jmh.millis(bench)));
-    } finally {
-      stop.set(true);
+    for (int i = 0; i < crowd.seconds.length; i++) {
+      long millis = Jmh.millis(bench) * (i == 0 ? Jmh.warmUps() : 1);
+      crowd.seconds[i] = Timing.seconds(() -> Thread.sleep(millis));
+      crowd.iteration = i + 1;
     }
-    for (FutureTask<Long> worker : workers) {
-      worker.get();
+    for (FutureTask<List<Histogram>> worker : workers) {
+      List<Histogram> own = worker.get();
+      IntStream.range(0, own.size()).forEach(i -> crowd.totals.get(i).add(own.get(i)));
     }
-    return Timing.median(rates);
+    return crowd;
   }
 
-  private static double rate(AtomicLongArray counts, long millis) throws InterruptedException {
-    long start = System.nanoTime();
-    long before = sum(counts);
-    Thread.sleep(millis);
-    return (double) (sum(counts) - before) / Timing.since(start);
+  /** Operations a second over all threads, in each iteration. */
+  Samples perSecond() {
+    return Samples.of(
+        IntStream.range(1, seconds.length)
+            .mapToDouble(i -> (double) totals.get(i).getTotalCount() / seconds[i])
+            .toArray());
   }
 
-  private static long sum(AtomicLongArray counts) {
-    long sum = 0;
-    for (int counter = 0; counter < counts.length(); counter += STRIDE) {
-      sum += counts.get(counter);
+  /** A percentile of the operations' times, in each iteration. */
+  Samples millis(double percent) {
+    return Samples.of(
+        totals.stream()
+            .skip(1)
+            .mapToDouble(each -> (double) each.getValueAtPercentile(percent) / 1e6)
+            .toArray());
+  }
+
+  /** One that is still going at the end counts in the last iteration, so no long wait is lost. */
+  private List<Histogram> work(CountDownLatch start, Timed operation) throws Exception {
+    List<Histogram> own = histograms();
+    start.await();
+    for (int now = 0; now < seconds.length; ) {
+      long nanos = operation.run();
+      now = iteration;
+      own.get(Math.min(now, seconds.length - 1)).recordValue(nanos);
     }
-    return sum;
+    return own;
+  }
+
+  private List<Histogram> histograms() {
+    return Stream.generate(() -> new Histogram(100_000_000_000L, 2)).limit(seconds.length).toList();
   }
 }

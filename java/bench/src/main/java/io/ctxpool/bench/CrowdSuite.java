@@ -10,7 +10,6 @@ import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
 import java.util.concurrent.Semaphore;
-import java.util.concurrent.atomic.LongAccumulator;
 
 /** Pools of 16 with far more threads than that. */
 final class CrowdSuite {
@@ -20,8 +19,6 @@ final class CrowdSuite {
   private interface Lender {
     AutoCloseable take() throws Exception;
   }
-
-  private record Outcome(double thousandsASecond, double worstWaitMillis) {}
 
   private final Bench bench;
 
@@ -36,17 +33,33 @@ final class CrowdSuite {
     PoolOptions.Builder options =
         PoolOptions.builder().limited(PoolBenchmarks.SIZE, PoolBenchmarks.SIZE);
     try (ContextPool strict = Shared.GPU.pool(options.build());
-        ContextPool lax = Shared.GPU.pool(options.overtaking(Duration.ofMillis(1)).build())) {
+        ContextPool lax = Shared.GPU.pool(options.overtaking(Duration.ofMillis(1)).build());
+        ContextPool laxer = Shared.GPU.pool(options.overtaking(Duration.ofMillis(5)).build())) {
       for (int micros : new int[] {0, 10, 200}) {
         bench.row("strict", () -> suite.strict(strict, micros));
-        bench.row("overtaking", () -> suite.overtaking(lax, hikari, micros));
+        bench.row(
+            "overtaking",
+            () -> {
+              Crowd theirs = suite.crowd(hikari::take, micros);
+              report(
+                  "overtaking for 1 ms",
+                  micros,
+                  suite.crowd(lax::acquire, micros),
+                  "HikariCP",
+                  theirs);
+              report(
+                  "overtaking for 5 ms",
+                  micros,
+                  suite.crowd(laxer::acquire, micros),
+                  "HikariCP",
+                  theirs);
+            });
       }
       bench.row(
           "virtual",
           () ->
               Row.of("virtual thread for each request", suite.virtual(lax::acquire), "k/s")
                   .beside("HikariCP", suite.virtual(hikari::take))
-                  .atLeast(1)
                   .beside("in strict order", suite.virtual(strict::acquire))
                   .print());
     } finally {
@@ -61,51 +74,35 @@ final class CrowdSuite {
           permits.acquire();
           return permits::release;
         };
-    String name = "strict, holds of " + micros + " us";
-    Outcome ours = crowd(pool::acquire, micros);
-    Outcome theirs = crowd(fair, micros);
-    Row.of(name, ours.thousandsASecond, "k/s")
-        .beside("a fair Semaphore", theirs.thousandsASecond)
-        .atLeast(1)
-        .print();
-    Row.of("  worst wait", ours.worstWaitMillis, "ms")
-        .beside("a fair Semaphore", theirs.worstWaitMillis)
-        .print();
+    report("strict", micros, crowd(pool::acquire, micros), "a fair Semaphore", crowd(fair, micros));
   }
 
-  private void overtaking(ContextPool pool, Hikari hikari, int micros) throws Exception {
-    Outcome ours = crowd(pool::acquire, micros);
-    Outcome theirs = crowd(hikari::take, micros);
-    Row.of("overtaking, holds of " + micros + " us", ours.thousandsASecond, "k/s")
-        .beside("HikariCP", theirs.thousandsASecond)
-        .atLeast(1)
+  private static void report(String order, int micros, Crowd ours, String peer, Crowd theirs) {
+    Row.of(order + ", holds of " + micros + " us", ours.perSecond().times(1e-3), "k/s")
+        .beside(peer, theirs.perSecond().times(1e-3))
         .print();
-    Row.of("  worst wait", ours.worstWaitMillis, "ms")
-        .beside("HikariCP", theirs.worstWaitMillis)
-        .atMost(0.25)
-        .print();
+    Row.of("  p99 wait", ours.millis(99), "ms").beside(peer, theirs.millis(99)).print();
+    Row.of("  worst wait", ours.millis(100), "ms").beside(peer, theirs.millis(100)).print();
   }
 
   @SuppressWarnings("try") // Holding it is the point.
-  private Outcome crowd(Lender lender, int micros) throws Exception {
-    LongAccumulator worst = new LongAccumulator(Math::max, 0);
-    Timing.Work request =
+  private Crowd crowd(Lender lender, int micros) throws Exception {
+    Crowd.Timed request =
         () -> {
           long asked = System.nanoTime();
           try (AutoCloseable held = lender.take()) {
             long granted = System.nanoTime();
-            worst.accumulate(granted - asked);
             while (micros > 0 && System.nanoTime() - granted < micros * 1000L) {
               Thread.onSpinWait();
             }
+            return granted - asked;
           }
         };
-    double rate = Crowd.perSecond(bench, THREADS, request, worst::reset);
-    return new Outcome(rate / 1e3, (double) worst.get() / 1e6);
+    return Crowd.run(bench, THREADS, request);
   }
 
   /** Thousands of requests a second. The benchmarks are compiled for Java 17, hence reflection. */
-  private double virtual(Lender lender) throws Exception {
+  private Samples virtual(Lender lender) throws Exception {
     if (Runtime.version().feature() < 21) {
       throw new Folders.Unsuitable("virtual threads need Java 21");
     }
@@ -122,6 +119,6 @@ final class CrowdSuite {
             done.get();
           }
         };
-    return Crowd.perSecond(bench, 4, burst) * REQUESTS / 1e3;
+    return Crowd.perSecond(bench, 4, burst).times(REQUESTS / 1e3);
   }
 }

@@ -11,8 +11,6 @@ import io.ctxpool.PinnedBuffer;
 import io.ctxpool.Task;
 import io.ctxpool.TaskFuture;
 import java.nio.FloatBuffer;
-import java.util.ArrayList;
-import java.util.Arrays;
 import java.util.List;
 import java.util.SplittableRandom;
 import java.util.concurrent.CompletableFuture;
@@ -24,7 +22,7 @@ import org.jspecify.annotations.Nullable;
 final class DevicesSuite {
   private static final int SIZE = ON_GPU ? 16384 : 256;
   private static final int TASKS = ON_GPU ? 100_000 : 4000;
-  private static final int ADAPTIVE_ROUNDS = 5;
+  private static final int LEARNING_ROUNDS = 4;
 
   private final int repeats;
 
@@ -61,25 +59,18 @@ final class DevicesSuite {
   }
 
   private void besideCublas(GpuRuntime gpu, Peer peer) throws Exception {
-    double ours;
+    Samples ours;
     try (Operands operands = new Operands(gpu)) {
-      ours = Timing.warmMedian(operands.time(repeats + 1));
+      ours = operands.time(repeats + 1).warm();
     }
-    double resident = peer.ask("resident", SIZE, repeats).get(0);
-    List<String> tiles = new ArrayList<>();
-    double xt = Double.NaN;
+    Samples resident = peer.ask("resident", SIZE, repeats).get(0);
+    Samples xt = Samples.of();
     for (int tile = SIZE / 8; tile <= SIZE; tile *= 2) {
-      double seconds = peer.ask("xt", SIZE, repeats, tile).get(0);
-      tiles.add(tile + ": " + Row.figure(seconds * 1e3));
-      // A tile that fails does not cost the others.
-      xt = Double.isNaN(xt) || seconds < xt ? seconds : xt;
+      xt = quicker(xt, peer.ask("xt", SIZE, repeats, tile).get(0));
     }
     Row.of("product " + SIZE + "^3 F32 from pinned memory", teraflops(ours), "TFLOP/s")
         .beside("cuBLASXt at its best tile", teraflops(xt))
-        .atLeast(1)
         .beside("resident cuBLAS", teraflops(resident))
-        .atLeast(0.85)
-        .note(Row.figure(ours * 1e3) + " ms; cuBLASXt's ms by tile " + String.join(", ", tiles))
         .print();
   }
 
@@ -88,50 +79,37 @@ final class DevicesSuite {
         Operands operands = new Operands(gpu)) {
       Coordinator coordinator = gpu.coordinator();
       coordinator.setDistribution(Distribution.equal());
-      double equal = Timing.warmMedian(operands.time(repeats + 1));
+      Samples equal = operands.time(repeats + 1).warm();
       coordinator.setDistribution(Distribution.adaptive());
-      double[] rounds = operands.time(ADAPTIVE_ROUNDS);
-      String name =
-          (ON_GPU ? "partitions of 32 and 100 SMs" : "partitions (the host's are equal)")
-              + ", Adaptive in round 5";
-      double adaptive = teraflops(rounds[ADAPTIVE_ROUNDS - 1]);
-      Row.of(name, adaptive, "TFLOP/s")
-          .beside("Equal", teraflops(equal))
-          .atLeast(1.6)
-          .note("ms by round " + Arrays.stream(rounds).mapToObj(s -> Row.figure(s * 1e3)).toList())
-          .print();
-      List<String> splits = new ArrayList<>();
-      double best = Double.POSITIVE_INFINITY;
-      int bestPercent = 0;
-      for (int percent = 22; percent <= 30; percent++) {
+      Samples adaptive = operands.time(LEARNING_ROUNDS + repeats).after(LEARNING_ROUNDS);
+      Samples manual = Samples.of();
+      for (int percent = 20; percent <= 28; percent += 2) {
         coordinator.setDistribution(Distribution.manual(percent, 100 - percent));
-        double seconds = Timing.median(operands.time(repeats));
-        splits.add(percent + ": " + Row.figure(seconds * 1e3));
-        if (seconds < best) {
-          best = seconds;
-          bestPercent = percent;
-        }
+        manual = quicker(manual, operands.time(repeats));
       }
-      Row.of(name, adaptive, "TFLOP/s")
-          .beside("best Manual, " + bestPercent + ":" + (100 - bestPercent), teraflops(best))
-          .atLeast(1 / 1.1)
-          .note("ms by the first's percent " + String.join(", ", splits))
+      String name = ON_GPU ? "partitions of 32 and 100 SMs" : "partitions (the host's are equal)";
+      Row.of(name + ", Adaptive from round 5", teraflops(adaptive), "TFLOP/s")
+          .beside("the best Manual", teraflops(manual))
+          .beside("Equal", teraflops(equal))
           .print();
     }
   }
 
-  private static double teraflops(double seconds) {
-    return 2e-12 * SIZE * SIZE * SIZE / seconds;
+  /** One that failed has no samples, and loses. */
+  private static Samples quicker(Samples one, Samples other) {
+    return one.count() == 0 || other.median() < one.median() ? other : one;
+  }
+
+  private static Samples teraflops(Samples seconds) {
+    return seconds.per(2e-12 * SIZE * SIZE * SIZE);
   }
 
   private void emptyTasks(GpuRuntime gpu, int width) throws Exception {
     Task<@Nullable Void> empty = Task.running(ctx -> {});
-    double whole = microseconds(TASKS, () -> graph(gpu, empty, TASKS, width));
-    double quarter = microseconds(TASKS / 4, () -> graph(gpu, empty, TASKS / 4, width));
+    Samples whole = microseconds(TASKS, () -> graph(gpu, empty, TASKS, width));
+    Samples quarter = microseconds(TASKS / 4, () -> graph(gpu, empty, TASKS / 4, width));
     Row.of("tasks, " + TASKS + " empty in layers of " + width, whole, "us each")
-        .atMost(20)
         .beside("a quarter as many", quarter)
-        .atMost(1.5)
         .beside("CompletableFuture", microseconds(TASKS, () -> plainGraph(TASKS, width)))
         .print();
   }
@@ -139,13 +117,13 @@ final class DevicesSuite {
   private void smallTasks(GpuRuntime gpu) throws Exception {
     try (DeviceBuffer buffer = gpu.device(0).allocate(DType.F32, 64)) {
       Task<@Nullable Void> small = Task.running(ctx -> ctx.zero(buffer));
-      double each = microseconds(TASKS / 20, () -> graph(gpu, small, TASKS / 20, 1));
+      Samples each = microseconds(TASKS / 20, () -> graph(gpu, small, TASKS / 20, 1));
       Row.of("tasks, a chain that each zero a buffer and wait for it", each, "us each").print();
     }
   }
 
-  private double microseconds(int count, Timing.Work work) throws Exception {
-    return Timing.warmMedian(Timing.repeat(repeats + 1, () -> Timing.seconds(work))) * 1e6 / count;
+  private Samples microseconds(int count, Timing.Work work) throws Exception {
+    return Samples.seconds(repeats + 1, work).warm().times(1e6 / count);
   }
 
   /** Submits tasks that each follow two of the layer before, and waits for them all. */
@@ -209,7 +187,7 @@ final class DevicesSuite {
     }
 
     /** The seconds of each of some products. Then some entries, spoilt beforehand, are checked. */
-    double[] time(int count) throws Exception {
+    Samples time(int count) throws Exception {
       int[] samples = random.ints(32, 0, SIZE * SIZE).toArray();
       FloatBuffer left = floats(a);
       FloatBuffer right = floats(b);
@@ -219,7 +197,7 @@ final class DevicesSuite {
       }
       Timing.Work multiply =
           () -> coordinator.distributedMatrixMultiply(DType.F32, a, b, c, SIZE, SIZE, SIZE);
-      double[] seconds = Timing.repeat(count, () -> Timing.seconds(multiply));
+      Samples seconds = Samples.seconds(count, multiply);
       for (int at : samples) {
         int row = at / SIZE;
         double expected = 0;

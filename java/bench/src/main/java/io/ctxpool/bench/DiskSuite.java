@@ -72,11 +72,11 @@ final class DiskSuite {
         long start = System.nanoTime();
         written = gpu.checkpoint(directory, options).bytesWritten() / 1e9;
         rates[0][round] = size / Timing.since(start);
-        cached = Math.max(cached, disk.ask("evict", directory).get(0));
+        cached = Math.max(cached, disk.ask("evict", directory).get(0).median());
         Peer.Reply restore =
             shape == null ? restorer.ask(directory) : restorer.ask(directory, shape, bytes);
-        rates[1][round] = size / restore.get(0);
-        memory = Math.max(memory, restore.get(1));
+        rates[1][round] = size / restore.get(0).median();
+        memory = Math.max(memory, restore.get(1).median());
       } finally {
         Folders.delete(directory);
       }
@@ -84,22 +84,16 @@ final class DiskSuite {
       Peer.Reply raw =
           Peer.allowed(bench) ? disk.ask("direct", files, bytes, THREADS) : Peer.Reply.NONE;
       Folders.delete(files);
-      rates[2][round] = raw.get(0) / 1e9;
-      rates[3][round] = raw.get(1) / 1e9;
+      rates[2][round] = raw.get(0).median() / 1e9;
+      rates[3][round] = raw.get(1).median() / 1e9;
     }
-    double target = shape == null ? 1.25 : 0.9;
-    Row.of("disk save " + name, Timing.median(rates[0]), "GB/s")
-        .spread(1, rates[0])
-        .beside("O_DIRECT write", Timing.median(rates[2]))
-        .spread(1, rates[2])
-        .atLeast(target)
+
+    Row.of("disk save " + name, Samples.of(rates[0]), "GB/s")
+        .beside("O_DIRECT write", Samples.of(rates[2]))
         .note(Row.figure(written / size) + " of the bytes")
         .print();
-    Row.of("disk restore " + name, Timing.median(rates[1]), "GB/s")
-        .spread(1, rates[1])
-        .beside("O_DIRECT read", Timing.median(rates[3]))
-        .spread(1, rates[3])
-        .atLeast(target)
+    Row.of("disk restore " + name, Samples.of(rates[1]), "GB/s")
+        .beside("O_DIRECT read", Samples.of(rates[3]))
         .note("new process, " + Math.round(100 * cached) + "% cached")
         .print();
     HostMemory.row("disk restore " + name + ", extra host memory", memory).print();

@@ -133,27 +133,30 @@ final class Encoder {
             () ->
                 encoder.answer(
                     query, (ctx, in, out) -> ctx.run(whole, Map.of(ids, in, vector, out)));
-        for (int count : new int[] {1, 4, threads}) {
-          Row.of(
-                  "encoder, recorded, " + (tf32 ? "TF32" : "F32") + ", threads=" + count,
-                  rate(bench, count, recorded, expected),
-                  "k/s")
-              .beside("direct calls", rate(bench, count, direct, expected))
+        for (int count : tf32 ? new int[] {threads} : new int[] {1, threads, 10 * threads}) {
+          Crowd ours = crowd(bench, count, recorded, expected);
+          Crowd theirs = crowd(bench, count, direct, expected);
+          String name = "encoder, recorded, " + (tf32 ? "TF32" : "F32") + ", threads=" + count;
+          Row.of(name, ours.perSecond().times(1e-3), "k/s")
+              .beside("direct calls", theirs.perSecond().times(1e-3))
               .print();
+          Row.of("  p99", ours.millis(99), "ms").beside("direct calls", theirs.millis(99)).print();
         }
       }
     }
   }
 
-  private static double rate(Bench bench, int threads, Supplier<float[]> query, float[] expected)
+  private static Crowd crowd(Bench bench, int threads, Supplier<float[]> query, float[] expected)
       throws Exception {
-    Timing.Work checked =
+    Crowd.Timed checked =
         () -> {
+          long start = System.nanoTime();
           if (Float.isNaN(expected[0]) || !Arrays.equals(query.get(), expected)) {
             throw new AssertionError("a query's answer is wrong");
           }
+          return System.nanoTime() - start;
         };
-    return Crowd.perSecond(bench, threads, checked) / 1e3;
+    return Crowd.run(bench, threads, checked);
   }
 
   private interface Body {

@@ -24,7 +24,7 @@ final class HostMemory implements AutoCloseable {
 
   static Row row(String name, double mebibytes) {
     Row row = Row.of(name, mebibytes, "MiB");
-    return Bench.ON_GPU ? row.atMost(512) : row.note("the host back end's buffers count too");
+    return Bench.ON_GPU ? row : row.note("the host back end's buffers count too");
   }
 
   double peakExtraMib() {

@@ -42,7 +42,7 @@ final class Jmh {
   }
 
   static int iterations(Bench bench) {
-    return bench.repeats(3);
+    return bench.repeats(5);
   }
 
   /** Has a C++ peer measure something on the same schedule. */
@@ -69,13 +69,13 @@ final class Jmh {
     return this;
   }
 
-  /** Invocations a second over all threads, in the median iteration. */
-  double perSecond() throws RunnerException {
+  /** Invocations a second over all threads, in each iteration. */
+  Samples perSecond() throws RunnerException {
     System.setProperty("jmh.ignoreLock", "true");
-    return new Runner(options.build())
-        .runSingle()
-        .getPrimaryResult()
-        .getStatistics()
-        .getPercentile(50);
+    return Samples.of(
+        new Runner(options.build())
+            .runSingle().getAggregatedResult().getIterationResults().stream()
+                .mapToDouble(iteration -> iteration.getPrimaryResult().getScore())
+                .toArray());
   }
 }

@@ -11,14 +11,14 @@ import java.util.concurrent.TimeUnit;
 /**
  * {@code bench [SUITE...] [name=value...]}. Each suite gets a JVM of its own, so that one that
  * crashes or hangs costs no other, and none inherits another's heap or device memory. The exit code
- * tells of errors, not of missed targets.
+ * tells of errors, not of speed.
  */
 public final class Main {
   private static final List<Suite> SUITES =
       List.of(
-          new Suite("pool", PoolSuite::run, "-Xms2g"),
-          new Suite("crowd", CrowdSuite::run, "-Xms2g", "-XX:+AlwaysPreTouch"),
           // The first touch of each page of the heap would outlast the warm-up.
+          new Suite("pool", PoolSuite::run, "-Xms1g", "-XX:+AlwaysPreTouch"),
+          new Suite("crowd", CrowdSuite::run, "-Xms2g", "-XX:+AlwaysPreTouch"),
           new Suite("compute", ComputeSuite::run, "-Xms1g", "-XX:+AlwaysPreTouch"),
           new Suite("allocate", AllocationSuite::run, "-Xms1g", "-XX:+AlwaysPreTouch"),
           // Unlike G1, this collector has to wait for native code that holds on to an array.

@@ -22,7 +22,7 @@ final class Options {
           new Known("millis", COUNT, "the length of a JMH iteration (250)"),
           new Known("shapes", SHAPE + "(," + SHAPE + ")*", "some of equal,single,mixed"),
           new Known("gib", NUMBER, "the GiB in a checkpoint (8 on a GPU)"),
-          new Known("seconds", NUMBER, "how long traffic is served for (60 on a GPU)"),
+          new Known("seconds", NUMBER, "how long traffic is served for (20 on a GPU)"),
           new Known("tmpfs", ".+", "a folder in memory (/dev/shm)"),
           new Known("disk", ".+", "a folder on a disk (/var/tmp)"),
           new Known("weights", ".+", "a safetensors file of trained weights, to compress"),

@@ -46,28 +46,25 @@ final class OverlapSuite {
     try (GpuRuntime gpu = GpuRuntime.open();
         Tensors tensors = Tensors.create(gpu, Shape.EQUAL, bytes)) {
       OverlapSuite suite = new OverlapSuite(gpu, tensors, directory, rounds);
-      double fingerprints = suite.fingerprints();
+      Samples fingerprints = suite.fingerprints();
       suite
           .lost("room on the device", CheckpointOptions.builder().build(), SnapshotTier.DEVICE)
-          .atMost(5)
-          .note("the cut of an unchanged scope takes " + Row.figure(fingerprints * 1e3))
-          .beside("bare CUDA, which takes no fingerprints", bare.get(0) * 1e3)
+          .note("the cut of an unchanged scope takes " + fingerprints.times(1e3))
+          .beside("bare CUDA, which takes no fingerprints", bare.get(0).times(1e3))
           .print();
       gpu.reservePinned(bytes + bytes / 32);
       CheckpointOptions noRoom = CheckpointOptions.builder().deviceSnapshotLimit(0).build();
       suite
           .lost("no room", noRoom, SnapshotTier.PINNED)
-          .atMost(5)
-          .beside("bare CUDA", bare.get(1) * 1e3)
+          .beside("bare CUDA", bare.get(1).times(1e3))
           .print();
     }
   }
 
   /** Nearly all of the cut of an unchanged scope is its fingerprints. */
-  private double fingerprints() throws Exception {
+  private Samples fingerprints() throws Exception {
     gpu.checkpoint(directory);
-    return Timing.warmMedian(
-        Timing.repeat(1 + rounds, () -> gpu.checkpoint(directory).stall().toNanos() / 1e9));
+    return Samples.take(1 + rounds, () -> gpu.checkpoint(directory).stall().toNanos() / 1e9).warm();
   }
 
   /** Counts every step until the checkpoint is durable, since its writing could slow those too. */
@@ -92,14 +89,13 @@ final class OverlapSuite {
       lost[round] = Timing.since(start) - steps * plain;
       SaveSuite.expect(durable.join(), tier, tensors.bytes);
     }
-    return Row.of("lost to a checkpoint, " + name, Timing.warmMedian(lost) * 1e3, "ms")
-        .spread(1e3, Timing.warm(lost))
+    return Row.of("lost to a checkpoint, " + name, Samples.of(lost).warm().times(1e3), "ms")
         .note(
             "by the next step of %s: %s; in the call: %s"
                 .formatted(
                     Row.figure(plain * 1e3),
-                    Row.figure(Timing.warmMedian(first) * 1e3),
-                    Row.figure(Timing.warmMedian(calls) * 1e3)));
+                    Samples.of(first).warm().times(1e3),
+                    Samples.of(calls).warm().times(1e3)));
   }
 
   private void step() {

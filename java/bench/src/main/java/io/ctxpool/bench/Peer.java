@@ -21,21 +21,26 @@ import org.jspecify.annotations.Nullable;
  * is asked, so that its start-up is paid once and it runs right after the row it is compared with.
  *
  * <p>It reads one request a line, with tabs between the words. To its start and to each request it
- * answers {@code ok} and some numbers, {@code skip} and a reason, or {@code error} and a reason.
- * peers/peer.h does that for C++.
+ * answers {@code ok} and some figures, {@code skip} and a reason, or {@code error} and a reason. A
+ * figure is its samples, with commas between them. peers/peer.h does that for C++.
  */
 final class Peer implements AutoCloseable {
-  /** The numbers of an answer. They are all NaN if the peer was skipped or failed. */
+  /** The figures of an answer. None has any samples if the peer was skipped or failed. */
   static final class Reply {
-    static final Reply NONE = new Reply();
-    private final double[] numbers;
+    static final Reply NONE = new Reply(List.of());
+    private final List<String> figures;
 
-    private Reply(double... numbers) {
-      this.numbers = numbers;
+    private Reply(List<String> figures) {
+      this.figures = figures;
     }
 
-    double get(int index) {
-      return this == NONE ? Double.NaN : numbers[index];
+    Samples get(int index) {
+      return figures.isEmpty()
+          ? Samples.of()
+          : Samples.of(
+              Arrays.stream(figures.get(index).split(",", -1))
+                  .mapToDouble(Double::parseDouble)
+                  .toArray());
     }
   }
 
@@ -90,7 +95,7 @@ final class Peer implements AutoCloseable {
     starter.join();
   }
 
-  /** Has it measure something. A failure is printed, and gives NaNs. */
+  /** Has it measure something. A failure is printed, and gives no samples. */
   Reply ask(Object... words) throws InterruptedException {
     awaitStart();
     Process running = process;
@@ -176,8 +181,7 @@ final class Peer implements AutoCloseable {
         String[] words = line.split(" ", -1);
         switch (words[0]) {
           case "ok" -> {
-            return new Reply(
-                Arrays.stream(words).skip(1).mapToDouble(Double::parseDouble).toArray());
+            return new Reply(Arrays.stream(words).skip(1).toList());
           }
           case "skip" -> System.out.println(name + ": skipped," + line.substring(4));
           case "error" -> bench.fail(name, line.substring(5).strip());

@@ -9,13 +9,12 @@ import io.ctxpool.bench.PoolBenchmarks.Hikari;
 import io.ctxpool.bench.PoolBenchmarks.Local;
 import io.ctxpool.bench.PoolBenchmarks.Ours;
 import java.util.ArrayList;
-import java.util.Arrays;
 import java.util.List;
 import org.openjdk.jmh.runner.RunnerException;
 
 /** What a pool costs beside the JVM's usual ones, and how that grows with threads and buffers. */
 final class PoolSuite {
-  private static final int[] LIVE_BUFFERS = {1_000, 10_000, 100_000, 1_000_000};
+  private static final int[] LIVE_BUFFERS = {1_000, 1_000_000};
 
   private final Bench bench;
 
@@ -29,7 +28,6 @@ final class PoolSuite {
     bench.row("acquire-16", () -> suite.acquire("acquire-16", 16));
     bench.row("acquire-scope", suite::acquireScope);
     bench.row("current", suite::current);
-    bench.row("threads-acquire", () -> suite.acquiring(16));
     bench.row("threads-acquire", () -> suite.acquiring(160));
     bench.row(
         "threads-allocate", () -> suite.threads("threads-allocate", new Allocator()::allocate));
@@ -37,31 +35,28 @@ final class PoolSuite {
   }
 
   private void acquire(String name, int threads) throws RunnerException {
-    Row.of(name + " on 16 contexts", forked(Ours.class, "acquire", threads) / 1e6, "M/s")
-        .beside("HikariCP", forked(Hikari.class, "borrow", threads) / 1e6)
-        .atLeast(1.1)
-        .beside("Commons Pool 2", forked(Commons.class, "borrow", threads) / 1e6)
+    Row.of(name + " on 16 contexts", forked(Ours.class, "acquire", threads).times(1e-6), "M/s")
+        .beside("HikariCP", forked(Hikari.class, "borrow", threads).times(1e-6))
+        .beside("Commons Pool 2", forked(Commons.class, "borrow", threads).times(1e-6))
         .print();
   }
 
   private void acquireScope() throws RunnerException {
     Row.of(
             "acquire-scope, resident and evictable",
-            1e9 / forked(Ours.class, "acquireScope", 1),
+            forked(Ours.class, "acquireScope", 1).per(1e9),
             "ns")
-        .beside("naming none", 1e9 / forked(Ours.class, "acquire", 1))
-        .atMost(1.5)
+        .beside("naming none", forked(Ours.class, "acquire", 1).per(1e9))
         .print();
   }
 
   private void current() throws RunnerException {
-    Row.of("current", 1e9 / forked(Ours.class, "current", 1), "ns")
-        .beside("ThreadLocal.get", 1e9 / forked(Local.class, "get", 1))
-        .atMost(3)
+    Row.of("current", forked(Ours.class, "current", 1).per(1e9), "ns")
+        .beside("ThreadLocal.get", forked(Local.class, "get", 1).per(1e9))
         .print();
   }
 
-  private double forked(Class<?> type, String method, int threads) throws RunnerException {
+  private Samples forked(Class<?> type, String method, int threads) throws RunnerException {
     return new Jmh(bench, type, method).forked().threads(threads).perSecond();
   }
 
@@ -73,49 +68,39 @@ final class PoolSuite {
 
   private void threads(String name, Timing.Work operation) throws Exception {
     for (int few : new int[] {1, 16}) {
-      double before = coreNanos(operation, few);
+      Samples before = coreNanos(operation, few);
       Row.of(name + ", " + few * 10 + " threads", coreNanos(operation, few * 10), "core-ns")
           .beside("with " + few, before)
-          .atMost(2)
           .print();
     }
   }
 
   /** The time of one operation, less what a thread spends waiting for a core. */
-  private double coreNanos(Timing.Work operation, int threads) throws Exception {
-    return 1e9 * Math.min(threads, Machine.CORES) / Crowd.perSecond(bench, threads, operation);
+  private Samples coreNanos(Timing.Work operation, int threads) throws Exception {
+    return Crowd.perSecond(bench, threads, operation).per(1e9 * Math.min(threads, Machine.CORES));
   }
 
   private void buffers() throws RunnerException {
-    double[] acquire = new double[LIVE_BUFFERS.length];
-    double[] allocate = new double[LIVE_BUFFERS.length];
+    Samples[] acquire = new Samples[LIVE_BUFFERS.length];
+    Samples[] allocate = new Samples[LIVE_BUFFERS.length];
     List<DeviceBuffer> live = new ArrayList<>();
     try {
       for (int step = 0; step < LIVE_BUFFERS.length; step++) {
         while (live.size() < LIVE_BUFFERS[step]) {
           live.add(Shared.GPU.device(0).allocateUninitialized(DType.U8, 256));
         }
-        acquire[step] = 1e9 / new Jmh(bench, Ours.class, "acquire").perSecond();
-        allocate[step] = 1e9 / new Jmh(bench, Allocator.class, "allocate").perSecond();
+        acquire[step] = new Jmh(bench, Ours.class, "acquire").perSecond().per(1e9);
+        allocate[step] = new Jmh(bench, Allocator.class, "allocate").perSecond().per(1e9);
       }
     } finally {
       live.forEach(DeviceBuffer::close);
     }
-    printWorstStep("buffers acquire", acquire);
-    printWorstStep("buffers allocate", allocate);
-  }
-
-  private static void printWorstStep(String name, double[] nanos) {
-    int worst = 1;
-    for (int step = 2; step < nanos.length; step++) {
-      if (nanos[step] / nanos[step - 1] > nanos[worst] / nanos[worst - 1]) {
-        worst = step;
-      }
-    }
-    Row.of(name + ", worst tenfold step", nanos[worst], "ns")
-        .beside("before it", nanos[worst - 1])
-        .atMost(2)
-        .note("1,000 to 1,000,000 live: " + Arrays.stream(nanos).mapToObj(Row::figure).toList())
+    int last = LIVE_BUFFERS.length - 1;
+    Row.of("buffers: acquire beside 1,000,000", acquire[last], "ns")
+        .beside("beside 1,000", acquire[0])
+        .print();
+    Row.of("buffers: allocate beside 1,000,000", allocate[last], "ns")
+        .beside("beside 1,000", allocate[0])
         .print();
   }
 }

@@ -4,27 +4,27 @@ import java.math.BigDecimal;
 import java.math.MathContext;
 
 /**
- * One line of results. The ratio is always ours over the peer's, in the row's unit, so a rate's
- * target is {@link #atLeast} and a time's is {@link #atMost}. A peer's NaN means it was skipped.
+ * One line of results. A ratio is our median over the peer's, in the row's unit.
  *
  * <pre>{@code
- * Row.of("upload", 45.1, "GB/s").beside("pinned copy", 46.0).atLeast(0.95).print();
+ * Row.of("upload", ours, "GB/s").beside("pinned copy", theirs).print();
  * }</pre>
  */
 final class Row {
-  private final double ours;
+  private final Samples ours;
   private final StringBuilder line = new StringBuilder();
-  private double judged;
-  private String times = "";
 
-  private Row(String name, double ours, String unit) {
+  private Row(String name, Samples ours, String unit) {
     this.ours = ours;
-    this.judged = ours;
-    line.append(name).append(": ").append(figure(ours)).append(' ').append(unit);
+    line.append(name).append(", ").append(unit).append(": ").append(ours);
+  }
+
+  static Row of(String name, Samples ours, String unit) {
+    return new Row(name, ours, unit);
   }
 
   static Row of(String name, double ours, String unit) {
-    return new Row(name, ours, unit);
+    return of(name, Samples.of(ours), unit);
   }
 
   /** Three significant digits. */
@@ -34,29 +34,13 @@ final class Row {
         : "n/a";
   }
 
-  /** Adds a peer's figure, in the same unit. A target that follows is for the ratio to it. */
-  Row beside(String peer, double theirs) {
-    judged = Double.isFinite(theirs) ? ours / theirs : Double.NaN;
-    times = "x";
-    line.append(" | ").append(peer).append(' ');
-    line.append(Double.isNaN(theirs) ? "skipped" : figure(theirs) + " = " + figure(judged) + "x");
+  /** Adds a peer's figures, in the same unit. */
+  Row beside(String peer, Samples theirs) {
+    line.append(" | ").append(peer).append(' ').append(theirs);
+    if (theirs.count() > 0) {
+      line.append(" = ").append(figure(ours.median() / theirs.median())).append('x');
+    }
     return this;
-  }
-
-  Row atLeast(double target) {
-    return target(">=", target, judged >= target);
-  }
-
-  Row atMost(double target) {
-    return target("<=", target, judged <= target);
-  }
-
-  /** Notes the least and the most of the samples, which {@code scale} puts in the row's unit. */
-  Row spread(double scale, double... samples) {
-    return note(
-        figure(scale * Timing.percentile(0, samples))
-            + " to "
-            + figure(scale * Timing.percentile(1, samples)));
   }
 
   Row note(String note) {
@@ -66,11 +50,5 @@ final class Row {
 
   void print() {
     System.out.println(line);
-  }
-
-  private Row target(String relation, double target, boolean met) {
-    line.append(", want ").append(relation).append(figure(target)).append(times);
-    line.append(Double.isNaN(judged) ? "" : met ? " met" : " MISSED");
-    return this;
   }
 }

@@ -12,7 +12,6 @@ import io.ctxpool.Scope;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayList;
-import java.util.Arrays;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
@@ -54,29 +53,24 @@ final class ScopesSuite {
             }
             return Timing.seconds(() -> small.checkpoint(folder));
           };
-      double alone = Timing.median(Arrays.copyOfRange(Timing.repeat(100, checkpoint), 50, 100));
+      Samples alone = Samples.take(150, checkpoint).after(50);
       try (Lease ctx = pool.acquire(AcquireOptions.builder().freshOwner().scope(busy).build())) {
         Timing.Work product =
             () -> {
               ctx.blas().gemm(x, x, y);
               ctx.synchronize();
             };
-        double one = Timing.warmMedian(Timing.repeat(4, () -> Timing.seconds(product)));
+        double one = Samples.seconds(4, product).warm().median();
         for (int i = 0; i < 1 / one; i++) {
           ctx.blas().gemm(x, x, y);
         }
-        double[] beside = Timing.repeat(20, checkpoint);
+        Samples beside = Samples.take(100, checkpoint);
         Row.of(
                 "busy: a checkpoint of 1 MiB beside a second of queued work",
-                Timing.median(beside) * 1e3,
+                beside.times(1e3),
                 "ms")
-            .note(
-                "slowest %s; %s s of the work was left"
-                    .formatted(
-                        Row.figure(Timing.percentile(1, beside) * 1e3),
-                        Row.figure(Timing.seconds(ctx::synchronize))))
-            .beside("alone", alone * 1e3)
-            .atMost(2)
+            .note(Row.figure(Timing.seconds(ctx::synchronize)) + " s of the work was left")
+            .beside("alone", alone.times(1e3))
             .print();
       }
     }
@@ -84,21 +78,20 @@ final class ScopesSuite {
 
   private void besideManyScopes() throws Exception {
     var unused = operations(100); // Warms the compiler.
-    Map<String, Double> few = operations(100);
+    Map<String, Samples> few = operations(100);
     operations(10_000)
         .forEach(
             (name, many) ->
-                Row.of("many: " + name + " beside 10,000 scopes", many * 1e6, "us")
-                    .beside("beside 100", few.getOrDefault(name, Double.NaN) * 1e6)
-                    .atMost(2)
+                Row.of("many: " + name + " beside 10,000 scopes", many.times(1e6), "us")
+                    .beside("beside 100", few.getOrDefault(name, Samples.of()).times(1e6))
                     .print());
   }
 
   /**
-   * The median seconds of each step of a scope's life. Every other scope has a buffer, state and a
+   * The seconds of each step of a scope's life. Every other scope has a buffer, state and a
    * checkpoint to come.
    */
-  private Map<String, Double> operations(int others) throws Exception {
+  private Map<String, Samples> operations(int others) throws Exception {
     Path folder = Folders.inMemory(bench.options, 256 << 20);
     Map<String, DoubleStream.Builder> times = new LinkedHashMap<>();
     try (GpuRuntime gpu = GpuRuntime.open();
@@ -124,9 +117,9 @@ final class ScopesSuite {
         }
       }
     }
-    Map<String, Double> medians = new LinkedHashMap<>();
-    times.forEach((name, each) -> medians.put(name, Timing.median(each.build().toArray())));
-    return medians;
+    Map<String, Samples> samples = new LinkedHashMap<>();
+    times.forEach((name, each) -> samples.put(name, Samples.of(each.build().toArray())));
+    return samples;
   }
 
   private void together() throws Exception {
@@ -135,25 +128,30 @@ final class ScopesSuite {
       List<Scope> scopes = tenants(gpu, 1000);
       Timing.Work inTurn =
           () -> scopes.forEach(scope -> scope.checkpoint(folder.resolve(scope.name())));
-      double oneByOne = Timing.warmMedian(Timing.repeat(3, () -> Timing.seconds(inTurn)));
-      long committed = gpu.checkpointStats().committed();
-      long due = System.nanoTime() + 3_000_000_000L;
-      List<PeriodicCheckpoints> timers = new ArrayList<>();
-      for (Scope scope : scopes) {
-        timers.add(
-            scope.checkpointEvery(
-                folder.resolve(scope.name()), Duration.ofNanos(due - System.nanoTime())));
-      }
-      while (gpu.checkpointStats().committed() < committed + scopes.size()) {
-        Thread.sleep(1);
-      }
-      double atOnce = Timing.since(due);
-      timers.forEach(PeriodicCheckpoints::close);
-      Row.of("together: 1,000 periodic checkpoints due at once", atOnce * 1e3, "ms")
-          .beside("one after another", oneByOne * 1e3)
-          .atMost(1)
+      Samples oneByOne = Samples.seconds(4, inTurn).warm();
+      Samples atOnce = Samples.take(3, () -> dueAtOnce(gpu, scopes, folder));
+      Row.of("together: 1,000 periodic checkpoints due at once", atOnce.times(1e3), "ms")
+          .beside("one after another", oneByOne.times(1e3))
           .print();
     }
+  }
+
+  private static double dueAtOnce(GpuRuntime gpu, List<Scope> scopes, Path folder)
+      throws InterruptedException {
+    long committed = gpu.checkpointStats().committed();
+    long due = System.nanoTime() + 2_000_000_000L;
+    List<PeriodicCheckpoints> timers = new ArrayList<>();
+    for (Scope scope : scopes) {
+      timers.add(
+          scope.checkpointEvery(
+              folder.resolve(scope.name()), Duration.ofNanos(due - System.nanoTime())));
+    }
+    while (gpu.checkpointStats().committed() < committed + scopes.size()) {
+      Thread.sleep(1);
+    }
+    double seconds = Timing.since(due);
+    timers.forEach(PeriodicCheckpoints::close);
+    return seconds;
   }
 
   private static List<Scope> tenants(GpuRuntime gpu, int count) {

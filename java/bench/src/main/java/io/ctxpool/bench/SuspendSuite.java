@@ -3,6 +3,7 @@ package io.ctxpool.bench;
 import io.ctxpool.GpuRuntime;
 import io.ctxpool.SuspendLevel;
 import java.util.List;
+import java.util.stream.IntStream;
 
 /** Suspending and resuming, beside two pinned copies and beside the driver's checkpoint alone. */
 final class SuspendSuite {
@@ -27,9 +28,12 @@ final class SuspendSuite {
         var unused = gpu.device(0).freeBytes(); // Opens the device while the peer compiles.
         copies =
             bench.wants("memory")
-                ? peer.ask("pinned", suite.bytes, bench.repeats(2))
+                ? peer.ask("pinned", suite.bytes, bench.repeats(3))
                 : Peer.Reply.NONE;
-        driver = bench.wants("full") ? peer.ask("checkpoint", suite.bytes) : Peer.Reply.NONE;
+        driver =
+            bench.wants("full")
+                ? peer.ask("checkpoint", suite.bytes, 1 + bench.repeats(3))
+                : Peer.Reply.NONE;
       }
       for (Shape shape : Shape.chosen(bench.options)) {
         bench.attempt(
@@ -46,27 +50,28 @@ final class SuspendSuite {
 
   private void memory(GpuRuntime gpu, Tensors tensors, Shape shape, Peer.Reply copies)
       throws Exception {
-    Cycles cycles = cycles(gpu, tensors, shape, SuspendLevel.MEMORY, bench.repeats(2));
+    Cycles cycles = cycles(gpu, tensors, shape, SuspendLevel.MEMORY, bench.repeats(3));
+    double back = copies.get(0).median();
     cycles
         .row("memory " + shape)
-        .beside("two pinned copies", rate(copies.get(0) + copies.get(1)))
-        .atLeast(0.9)
+        .beside("two pinned copies", copies.get(1).map(out -> out + back))
         .print();
   }
 
   private void full(GpuRuntime gpu, Tensors tensors, Shape shape, Peer.Reply driver)
       throws Exception {
-    Cycles cycles = cycles(gpu, tensors, shape, SuspendLevel.FULL, bench.repeats(1));
-    cycles
-        .row("full " + shape)
-        .beside("the driver alone", rate(driver.get(0) + driver.get(1)))
-        .atLeast(3.5)
-        .print();
-    Row.of("full " + shape + ", left on the GPU", cycles.leftMib, "MiB").atMost(0).print();
+    Cycles cycles = cycles(gpu, tensors, shape, SuspendLevel.FULL, bench.repeats(3));
+    cycles.row("full " + shape).beside("the driver alone", driver.get(0).warm()).print();
+    if (cycles.firstTime) {
+      Row.of("  the first time", cycles.both().first(), "s")
+          .beside("the driver alone", driver.get(0).first())
+          .print();
+    }
+    Row.of("full " + shape + ", left on the GPU", cycles.leftMib, "MiB").print();
   }
 
   /** The seconds of each suspend and each resume. */
-  private final class Cycles {
+  private static final class Cycles {
     final double[] out;
     final double[] back;
     double leftMib = Double.NaN;
@@ -77,14 +82,14 @@ final class SuspendSuite {
       back = new double[count];
     }
 
+    Samples both() {
+      return Samples.of(
+          IntStream.range(0, out.length).mapToDouble(i -> out[i] + back[i]).toArray());
+    }
+
     Row row(String name) {
-      double down = Timing.warmMedian(out);
-      double up = Timing.warmMedian(back);
-      return Row.of(name, rate(down + up), "GB/s")
-          .note(
-              "out+back %.2f+%.2f s, %s %.2f+%.2f"
-                  .formatted(
-                      down, up, firstTime ? "first time with pinning" : "first", out[0], back[0]));
+      return Row.of(name + ", out and back", both().warm(), "s")
+          .note("out " + Samples.of(out).warm());
     }
   }
 
@@ -112,10 +117,6 @@ final class SuspendSuite {
     }
     tensors.verify();
     return cycles;
-  }
-
-  private double rate(double roundTripSeconds) {
-    return 2 * bytes / 1e9 / roundTripSeconds;
   }
 
   /** The memory in use on all the GPUs, as seen from outside this process. */

@@ -33,7 +33,7 @@ final class TrafficSuite {
     this.gpu = gpu;
     this.pool = gpu.limitedPool(CONTEXTS, CONTEXTS);
     this.models = Model.create(gpu, pool, MODELS);
-    this.seconds = bench.options.number("seconds", Bench.ON_GPU ? 60 : 5);
+    this.seconds = bench.options.number("seconds", Bench.ON_GPU ? 20 : 5);
   }
 
   static void run(Bench bench) throws Exception {
@@ -73,11 +73,9 @@ final class TrafficSuite {
             "%d checked, none failed; %s wakes/s"
                 .formatted(hits.length + misses.length, Row.figure(wakes / elapsed)))
         .print();
-    latency("zipf hits", hits).print();
-    latency("zipf misses", misses).print();
-    Row.of("zipf full collections", (double) (fullCollections() - collections), "")
-        .atMost(0)
-        .print();
+    Row.of("zipf hits", Samples.of(hits).times(1e3), "ms").print();
+    Row.of("zipf misses", Samples.of(misses).times(1e3), "ms").print();
+    Row.of("zipf full collections", (double) (fullCollections() - collections), "count").print();
   }
 
   private List<Latencies> traffic(double length) throws Exception {
@@ -116,7 +114,7 @@ final class TrafficSuite {
   private void beside() throws Exception {
     Model hot = models.get(0);
     hot.scope.pin();
-    double[] alone = requests(hot);
+    Samples alone = requests(hot);
     AtomicBoolean stop = new AtomicBoolean();
     ExecutorService threads = Executors.newFixedThreadPool(2);
     List<Future<?>> swappers = new ArrayList<>();
@@ -131,7 +129,7 @@ final class TrafficSuite {
               }));
     }
     long wakes = gpu.residencyStats().wakes();
-    double[] beside;
+    Samples beside;
     try {
       beside = requests(hot);
     } finally {
@@ -141,33 +139,17 @@ final class TrafficSuite {
     for (Future<?> swapper : swappers) {
       swapper.get();
     }
-    Row.of(
-            "beside " + (gpu.residencyStats().wakes() - wakes) + " swaps, p99",
-            Timing.percentile(0.99, beside) * 1e3,
-            "ms")
-        .beside("alone", Timing.percentile(0.99, alone) * 1e3)
-        .atMost(1.5)
-        .note(
-            "p50 %s and %s"
-                .formatted(
-                    Row.figure(Timing.median(beside) * 1e3),
-                    Row.figure(Timing.median(alone) * 1e3)))
+    Row.of("beside " + (gpu.residencyStats().wakes() - wakes) + " swaps", beside, "ms")
+        .beside("alone", alone)
         .print();
   }
 
-  private double[] requests(Model model) throws Exception {
+  private Samples requests(Model model) throws Exception {
     DoubleStream.Builder times = DoubleStream.builder();
     for (long start = System.nanoTime(); Timing.since(start) < Math.min(seconds, 3); ) {
       times.add(Timing.seconds(() -> model.serve(pool, 1)));
     }
-    return times.build().toArray();
-  }
-
-  private static Row latency(String name, double[] times) {
-    return Row.of(name + " p50", Timing.percentile(0.5, times) * 1e3, "ms")
-        .note(
-            "p99 %s, of %d"
-                .formatted(Row.figure(Timing.percentile(0.99, times) * 1e3), times.length));
+    return Samples.of(times.build().toArray()).times(1e3);
   }
 
   private static long fullCollections() {

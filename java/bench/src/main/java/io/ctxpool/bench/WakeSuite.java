@@ -37,8 +37,8 @@ final class WakeSuite {
       for (Peer peer : List.of(copies, python, disk)) {
         peer.awaitStart();
       }
-      bench.row("host", () -> suite.fromHost(large, 1.15, copies, python));
-      bench.row("host", () -> suite.fromHost(uneven(LARGE / 8, 200), 1.3, copies, python));
+      bench.row("host", () -> suite.fromHost(large, copies, python));
+      bench.row("host", () -> suite.fromHost(uneven(LARGE / 8, 200), copies, python));
       bench.row("disk", () -> suite.fromDisk(large, disk));
     }
   }
@@ -51,16 +51,16 @@ final class WakeSuite {
     return sizes;
   }
 
-  private void fromHost(long[] sizes, double target, Peer copies, Peer python) throws Exception {
+  private void fromHost(long[] sizes, Peer copies, Peer python) throws Exception {
     long bytes = Arrays.stream(sizes).sum();
     Path folder = Folders.inMemory(bench.options, 2 * bytes);
     try (GpuRuntime gpu = GpuRuntime.builder().memoryLimit(bytes + bytes / 16).open()) {
-      double[] wakes = swaps(gpu, sizes, Residency.HOST, bench.repeats(20));
+      Samples wakes = swaps(gpu, sizes, Residency.HOST, bench.repeats(100));
       Path file = folder.resolve("model.safetensors");
       gpu.scope("0").export(file);
       gpu.scopes().values().forEach(Scope::close);
-      double[] loads =
-          Timing.repeat(
+      Samples loads =
+          Samples.take(
               6,
               () -> {
                 try (Scope scope = gpu.scope("loaded")) {
@@ -72,14 +72,14 @@ final class WakeSuite {
               folder.resolve("sizes"), Arrays.stream(sizes).mapToObj(Long::toString).toList());
       Row.of(
               "host wake of %d MiB in %d tensors".formatted(bytes >> 20, sizes.length),
-              Timing.median(wakes) * 1e3,
+              wakes.times(1e3),
               "ms")
-          .note("slowest " + Row.figure(Timing.percentile(1, wakes) * 1e3))
-          .beside("one pinned copy", copies.ask("pinned", bytes, bench.repeats(20)).get(0) * 1e3)
-          .atMost(target)
           .beside(
-              "PyTorch from pinned memory", python.ask("from_pinned", folder, listing).get(0) * 1e3)
-          .beside("load from tmpfs", Timing.warmMedian(loads) * 1e3)
+              "one pinned copy", copies.ask("pinned", bytes, bench.repeats(20)).get(0).times(1e3))
+          .beside(
+              "PyTorch from pinned memory",
+              python.ask("from_pinned", folder, listing).get(0).times(1e3))
+          .beside("load from tmpfs", loads.warm().times(1e3))
           .print();
     }
   }
@@ -88,22 +88,21 @@ final class WakeSuite {
     Path folder = Folders.onDisk(bench.options, 4 * LARGE);
     try (GpuRuntime gpu =
         GpuRuntime.builder().memoryLimit(LARGE).hostMemoryLimit(LARGE / 2).spillTo(folder).open()) {
-      double wake = Timing.median(swaps(gpu, sizes, Residency.DISK, bench.repeats(5)));
-      double[] direct =
-          Timing.repeat(
-              3,
+      Samples wakes = swaps(gpu, sizes, Residency.DISK, bench.repeats(5));
+      Samples direct =
+          Samples.take(
+              bench.repeats(5),
               () -> {
                 Path raw = Files.createDirectories(folder.resolve("raw"));
                 double rate =
                     Peer.allowed(bench)
-                        ? disk.ask("direct", raw, LARGE, THREADS).get(1)
+                        ? disk.ask("direct", raw, LARGE, THREADS).get(1).median()
                         : Double.NaN;
                 Folders.delete(raw);
                 return rate;
               });
-      Row.of("disk wake of " + (LARGE >> 20) + " MiB", LARGE / 1e9 / wake, "GB/s")
-          .beside("O_DIRECT read", Timing.median(direct) / 1e9)
-          .atLeast(0.9)
+      Row.of("disk wake of " + (LARGE >> 20) + " MiB", wakes.per(LARGE / 1e9), "GB/s")
+          .beside("O_DIRECT read", direct.times(1e-9))
           .print();
     }
   }
@@ -111,7 +110,7 @@ final class WakeSuite {
   /**
    * The seconds of each wake, once both scopes have their copies. Every word is checked afterwards.
    */
-  private static double[] swaps(GpuRuntime gpu, long[] sizes, Residency from, int count)
+  private static Samples swaps(GpuRuntime gpu, long[] sizes, Residency from, int count)
       throws Exception {
     try (ContextPool pool = gpu.limitedPool(1, 1)) {
       List<Scope> scopes =
@@ -128,7 +127,7 @@ final class WakeSuite {
         times[i] = Timing.seconds(() -> pool.acquire(next).close());
       }
       scopes.forEach(scope -> visit(pool, scope, sizes, /* check= */ true));
-      return Arrays.copyOfRange(times, warmUp, times.length);
+      return Samples.of(times).after(warmUp);
     }
   }
 

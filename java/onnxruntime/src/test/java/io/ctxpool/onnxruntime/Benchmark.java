@@ -18,7 +18,9 @@ import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
 import java.util.SplittableRandom;
+import java.util.concurrent.atomic.AtomicLongArray;
 import java.util.concurrent.atomic.LongAdder;
+import java.util.stream.IntStream;
 
 /**
  * {@link OnnxModel} beside a stock session, on a model of MiniLM's shapes with random weights.
@@ -32,6 +34,7 @@ public final class Benchmark {
   private static final boolean SMALL = Boolean.getBoolean("bench.small");
   private static final long WINDOW_NANOS =
       (long) (1e9 * Double.parseDouble(System.getProperty("bench.seconds", "3")));
+  private static final int SLICES = 5;
   private static final int CROWD = 256;
   private static final int CONTEXTS = 8;
 
@@ -124,8 +127,8 @@ public final class Benchmark {
         "wake and answer %.2f ms (%.2f to %.2f); open and answer %.1f ms (%.1f to %.1f); %.1f times"
             + " sooner%n",
         millis(wakes, 0.5),
-        millis(wakes, 0.1),
-        millis(wakes, 0.9),
+        millis(wakes, 0),
+        millis(wakes, 1),
         millis(reopens, 0.5),
         millis(reopens, 0),
         millis(reopens, 1),
@@ -189,13 +192,14 @@ public final class Benchmark {
 
   /**
    * Counts the requests that end in the second of two windows, each thread sending one after
-   * another.
+   * another. The rate is the median, least and most of that window's slices.
    */
   private void measure(String who, int threads, int batch, long freeBefore, Request request)
       throws InterruptedException {
     long from = System.nanoTime() + WINDOW_NANOS;
     long to = from + WINDOW_NANOS;
     LongAdder failed = new LongAdder();
+    AtomicLongArray counts = new AtomicLongArray(SLICES);
     List<List<Long>> times = new ArrayList<>();
     List<Thread> senders = new ArrayList<>();
     for (int i = 0; i < threads; i++) {
@@ -211,6 +215,7 @@ public final class Benchmark {
                     end = System.nanoTime();
                     if (end > from && end <= to) {
                       own.add(end - start);
+                      counts.incrementAndGet((int) ((end - from - 1) * SLICES / WINDOW_NANOS));
                     }
                   } catch (OrtException | RuntimeException e) {
                     if (failed.sum() == 0) {
@@ -232,11 +237,19 @@ public final class Benchmark {
       sender.join();
     }
     long[] all = times.stream().flatMap(List::stream).mapToLong(Long::longValue).toArray();
+    double[] rates =
+        IntStream.range(0, SLICES)
+            .mapToDouble(slice -> 1e9 * counts.get(slice) * batch * SLICES / WINDOW_NANOS)
+            .sorted()
+            .toArray();
     System.out.printf(
-        "%s, %d threads: %.0f texts/s, p50 %.1f ms, p99 %.1f ms, peak %d MiB, %d failed%n",
+        "%s, %d threads: %.0f texts/s (%.0f to %.0f), p50 %.1f ms, p99 %.1f ms, peak %d MiB, %d"
+            + " failed%n",
         who,
         threads,
-        1e9 * all.length * batch / WINDOW_NANOS,
+        rates[SLICES / 2],
+        rates[0],
+        rates[SLICES - 1],
         millis(all, 0.5),
         millis(all, 0.99),
         peak >> 20,

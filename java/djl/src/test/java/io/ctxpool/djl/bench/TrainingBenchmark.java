@@ -39,7 +39,7 @@ public final class TrainingBenchmark {
   private static final int LAYERS = 24;
   private static final int STEPS = 10;
   private static final int ROUNDS = 15;
-  private static final int SAVES = 3;
+  private static final int SAVES = 7;
 
   interface Timed {
     void run() throws Exception;
