@@ -126,6 +126,7 @@ run_tests() {
   step jni-warnings no_jni_warnings
   check_jni_and_docs
   step consumers scripts/consumers.sh gradle maven
+  step tutorial scripts/tutorial.sh
 }
 
 case $1 in
