@@ -193,8 +193,9 @@ struct Staged {
 
 impl Recording {
     pub(crate) fn run(&self, submit: &dyn Submit, bindings: &[(&Buffer, &Buffer)]) -> Result<()> {
-        let mut bound = self.bind(bindings)?;
-        submit.run(&mut |work| self.run_bound(work, &mut bound))
+        let bound = self.bind(bindings)?;
+        // An attempt moves its slots into scratch, and a failed one may be made again.
+        submit.run(&mut |work| self.run_bound(work, &mut bound.clone()))
     }
 
     fn bind<'a>(&'a self, bindings: &[(&Buffer, &'a Buffer)]) -> Result<Vec<Bound<'a>>> {

@@ -112,9 +112,9 @@ fn more_bindings_than_graphs_are_kept_for_all_stay_right(backend: Backend) {
     let outputs = desk.blank(F32, &[150]);
     // Bindings that change are staged, and those that stay get a graph each.
     for repeats in [1, 19] {
-        desk.ctx.zero(&outputs).unwrap();
         for at in (0..150).flat_map(|at| std::iter::repeat_n(at, repeats)) {
             let [input, output] = [&inputs, &outputs].map(|all| all.slice(at, 1).unwrap());
+            desk.ctx.zero(&output).unwrap();
             desk.ctx.run_with(&recording, &[(&x, &input), (&y, &output)]).unwrap();
         }
         assert_eq!(desk.get(&outputs).values, (0..150).map(|at| f64::from(3 * at)).collect::<Vec<_>>());

@@ -6,6 +6,7 @@ use super::*;
 
 on_both! {
     a_recording_wakes_its_scope_and_outlives_restore_and_suspension,
+    a_run_that_has_to_wake_its_scope_keeps_its_bindings,
 }
 
 fn a_recording_wakes_its_scope_and_outlives_restore_and_suspension(backend: Backend) {
@@ -37,4 +38,19 @@ fn a_recording_wakes_its_scope_and_outlives_restore_and_suspension(backend: Back
     assert_eq!(run_thrice(), 9.0);
     model.close().unwrap();
     assert_eq!(rig.lease(0).run(&recording).unwrap_err().kind(), ErrorKind::InvalidState);
+}
+
+fn a_run_that_has_to_wake_its_scope_keeps_its_bindings(backend: Backend) {
+    let rig = Rig::on(backend);
+    let model = rig.evictable("m");
+    let one = model.allocate("one", 0, DType::F32, &[1]).unwrap();
+    rig.lease(0).upload(&one, &[1f32]).unwrap();
+    let [recorded, total] = [(); 2].map(|()| rig.device(0).unwrap().allocate(DType::F32, &[1]).unwrap());
+    let recording = rig.record(0, |r| (0..2).try_for_each(|_| r.blas().axpy(1.0, &one, &recorded))).unwrap();
+    for expected in [2.0, 4.0] {
+        evict(&model);
+        let ctx = rig.lease(0);
+        ctx.run_with(&recording, &[(&recorded, &total)]).unwrap();
+        assert_eq!(ctx.download_vec::<f32>(&total).unwrap(), [expected]);
+    }
 }
