@@ -1,8 +1,10 @@
 //! The locks of the gate, the pools and the regions. Under the model checker every locking is a point at which
 //! another thread may run, and no wait times out, so that a lost wake-up stays lost.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use parking_lot::MutexGuard;
 
 /// Whether a caller gives up, and poison, can wake nobody, so a waiter also looks this often.
@@ -44,24 +46,39 @@ lock!(
 
 /// For data that many threads each hold for a few microseconds. Parking takes longer than that, so a queue of parked
 /// threads would never clear.
-pub(crate) struct BusyLock<T>(Mutex<T>);
+pub(crate) struct BusyLock<T> {
+    inner: CachePadded<Mutex<T>>,
+    parked: CachePadded<AtomicUsize>,
+}
 
 impl<T> BusyLock<T> {
     pub const fn new(value: T) -> Self {
-        Self(Mutex::new(value))
+        Self { inner: CachePadded::new(Mutex::new(value)), parked: CachePadded::new(AtomicUsize::new(0)) }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
         // With few cores, the holder is probably waiting for this one.
-        let spins = if cfg!(test) || crate::parallel::cores() < 4 { 0 } else { 2000 };
-        let attempt = |_| {
-            let guard = if self.0.0.is_locked() { None } else { self.0.0.try_lock() };
-            guard.or_else(|| {
-                std::hint::spin_loop();
-                None
-            })
-        };
-        (0..spins).find_map(attempt).unwrap_or_else(|| self.0.lock())
+        let tries = if crate::parallel::cores() < 4 { 1 } else { 2000 };
+        #[cfg(test)]
+        model::switch();
+        for _ in 0..tries {
+            if !self.inner.0.is_locked()
+                && let Some(guard) = self.inner.0.try_lock()
+            {
+                return guard;
+            }
+            std::hint::spin_loop();
+        }
+        self.parked.fetch_add(1, Relaxed);
+        let guard = self.inner.lock();
+        self.parked.fetch_sub(1, Relaxed);
+        guard
+    }
+
+    /// Whether some thread has given up spinning for it. Only a hint.
+    #[inline]
+    pub fn has_parked(&self) -> bool {
+        self.parked.load(Relaxed) > 0
     }
 }
 

@@ -30,7 +30,7 @@ pub(crate) struct PoolInner {
     pub options: PoolOptions,
     pub(super) pools: Arc<Pools>,
     pub(super) stripes: Box<[CachePadded<BriefLock<Stripe>>]>,
-    pub(super) table: CachePadded<BusyLock<PoolTable>>,
+    pub(super) table: BusyLock<PoolTable>,
     /// How many wait for each device. Changed under the table's lock.
     pub(super) waiting: Box<[AtomicUsize]>,
     pub(super) heads: Box<[CachePadded<Head>]>,
@@ -127,7 +127,7 @@ impl PoolInner {
             this: this.clone(),
             id: fresh_id(),
             stripes: (0..STRIPES).map(|_| CachePadded::default()).collect(),
-            table: CachePadded::new(BusyLock::new(PoolTable::new(&pools, &options))),
+            table: BusyLock::new(PoolTable::new(&pools, &options)),
             waiting: pools.devices.iter().map(|_| AtomicUsize::new(0)).collect(),
             heads: pools.devices.iter().map(|_| CachePadded::default()).collect(),
             closed: AtomicBool::new(false),
@@ -195,6 +195,11 @@ impl PoolInner {
     pub fn try_quick(&self, request: &mut Request) -> Option<Token> {
         let waiting = self.waiting.get(request.device)?;
         if request.reserve > 0 || request.priority != 0 || self.pools.gate.poison().is_set(request.device) {
+            return None;
+        }
+        // Threads that are parked on the table's lock are not in the queue yet. If the running ones kept their
+        // contexts and their cores meanwhile, those would wait for half a second.
+        if self.table.has_parked() && waiting.load(SeqCst) == 0 {
             return None;
         }
         match self.try_own_stripe(request) {
