@@ -54,6 +54,7 @@ def safetensors(folder: Path, sizes: list[int]) -> list[list[float]]:
         file.unlink()
         if len(loaded) != len(tensors) or not torch.equal(loaded["b0"], tensors["b0"]):
             raise ValueError("safetensors loaded something else than it saved")
+        del loaded
     return [saves, loads]
 
 

@@ -85,6 +85,7 @@ final class Leases {
     void release() {
       closeTemporaries();
       if (pool.release(token)) {
+        closeTemporaries(); // One that another thread added before it could see the close.
         ended();
       }
     }

@@ -62,7 +62,7 @@ final class CopySuite {
       transfers.join();
     }
     Row.of("gc beside a float[] " + direction, beside.times(1e3), "ms")
-        .beside("alone", idle.times(1e3))
+        .besideTail(1, "alone", idle.times(1e3))
         .note("the transfer takes " + length.times(1e3))
         .print();
   }

@@ -68,28 +68,33 @@ final class Crowd {
             .toArray());
   }
 
-  /** A percentile of the operations' times, in each iteration. */
+  /**
+   * A percentile of the operations' times, in each iteration. Those that were still going at the
+   * end count in the last.
+   */
   Samples millis(double percent) {
+    Histogram last = totals.get(seconds.length - 1).copy();
+    last.add(totals.get(seconds.length));
     return Samples.of(
-        totals.stream()
-            .skip(1)
+        Stream.concat(totals.subList(1, seconds.length - 1).stream(), Stream.of(last))
             .mapToDouble(each -> (double) each.getValueAtPercentile(percent) / 1e6)
             .toArray());
   }
 
-  /** One that is still going at the end counts in the last iteration, so no long wait is lost. */
   private List<Histogram> work(CountDownLatch start, Timed operation) throws Exception {
     List<Histogram> own = histograms();
     start.await();
     for (int now = 0; now < seconds.length; ) {
       long nanos = operation.run();
       now = iteration;
-      own.get(Math.min(now, seconds.length - 1)).recordValue(nanos);
+      own.get(now).recordValue(nanos);
     }
     return own;
   }
 
   private List<Histogram> histograms() {
-    return Stream.generate(() -> new Histogram(100_000_000_000L, 2)).limit(seconds.length).toList();
+    return Stream.generate(() -> new Histogram(100_000_000_000L, 2))
+        .limit(seconds.length + 1)
+        .toList();
   }
 }

@@ -82,7 +82,7 @@ final class CrowdSuite {
         .beside(peer, theirs.perSecond().times(1e-3))
         .print();
     Row.of("  p99 wait", ours.millis(99), "ms").beside(peer, theirs.millis(99)).print();
-    Row.of("  worst wait", ours.millis(100), "ms").beside(peer, theirs.millis(100)).print();
+    Row.of("  worst wait", ours.millis(100), "ms").besideTail(1, peer, theirs.millis(100)).print();
   }
 
   @SuppressWarnings("try") // Holding it is the point.

@@ -83,7 +83,7 @@ final class DevicesSuite {
       coordinator.setDistribution(Distribution.adaptive());
       Samples adaptive = operands.time(LEARNING_ROUNDS + repeats).after(LEARNING_ROUNDS);
       Samples manual = Samples.of();
-      for (int percent = 20; percent <= 28; percent += 2) {
+      for (int percent = 20; percent <= 27; percent++) {
         coordinator.setDistribution(Distribution.manual(percent, 100 - percent));
         manual = quicker(manual, operands.time(repeats));
       }

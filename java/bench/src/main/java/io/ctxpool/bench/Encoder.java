@@ -15,11 +15,13 @@ import io.ctxpool.Recording;
 import io.ctxpool.Scope;
 import java.util.Arrays;
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
 import java.util.Random;
+import java.util.concurrent.ThreadLocalRandom;
 import java.util.function.Consumer;
 import java.util.function.Function;
-import java.util.function.Supplier;
+import java.util.stream.IntStream;
 
 /** One query of 16 tokens through all-MiniLM-L6-v2's layers, with random weights. */
 final class Encoder {
@@ -27,6 +29,10 @@ final class Encoder {
   private static final int WIDTH = 384;
   private static final int HEADS = 12;
   private static final int WORDS = 30522;
+  private static final List<int[]> QUERIES =
+      IntStream.range(0, 8)
+          .mapToObj(seed -> new Random(seed).ints(TOKENS, 0, WORDS).toArray())
+          .toList();
 
   private static final KernelSource KERNELS =
       KernelSource.cuda(
@@ -107,35 +113,28 @@ final class Encoder {
     for (String name : new String[] {"embed", "normalize", "split", "merge", "softmax", "mean"}) {
       var unused = Shared.GPU.loadKernel(name, KERNELS);
     }
-    int[] query = new Random(1).ints(TOKENS, 0, WORDS).toArray();
+
     try (Scope scope = Shared.GPU.scope("encoder");
         ContextPool pool = Shared.GPU.limitedPool(threads, threads);
         DeviceBuffer ids = Shared.GPU.device(0).allocate(I32, TOKENS);
         DeviceBuffer vector = Shared.GPU.device(0).allocate(F32, WIDTH)) {
       Encoder encoder = new Encoder(scope, pool, tf32);
-      Supplier<float[]> direct =
-          () ->
-              encoder.answer(
-                  query,
-                  (ctx, in, out) ->
-                      encoder.encode(
-                          new Calls(ctx.blas(), ctx::launch, it -> ctx.temporary(F32, it)),
-                          in,
-                          out));
-      float[] expected = direct.get();
+      Body direct =
+          (ctx, in, out) ->
+              encoder.encode(
+                  new Calls(ctx.blas(), ctx::launch, it -> ctx.temporary(F32, it)), in, out);
+      List<float[]> expected =
+          QUERIES.stream().map(query -> encoder.answer(query, direct)).toList();
       try (Recording whole =
           Shared.GPU.record(
               0,
               r ->
                   encoder.encode(
                       new Calls(r.blas(), r::launch, it -> r.temporary(F32, it)), ids, vector))) {
-        Supplier<float[]> recorded =
-            () ->
-                encoder.answer(
-                    query, (ctx, in, out) -> ctx.run(whole, Map.of(ids, in, vector, out)));
+        Body recorded = (ctx, in, out) -> ctx.run(whole, Map.of(ids, in, vector, out));
         for (int count : tf32 ? new int[] {threads} : new int[] {1, threads, 10 * threads}) {
-          Crowd ours = crowd(bench, count, recorded, expected);
-          Crowd theirs = crowd(bench, count, direct, expected);
+          Crowd ours = encoder.crowd(bench, count, recorded, expected);
+          Crowd theirs = encoder.crowd(bench, count, direct, expected);
           String name = "encoder, recorded, " + (tf32 ? "TF32" : "F32") + ", threads=" + count;
           Row.of(name, ours.perSecond().times(1e-3), "k/s")
               .beside("direct calls", theirs.perSecond().times(1e-3))
@@ -146,12 +145,14 @@ final class Encoder {
     }
   }
 
-  private static Crowd crowd(Bench bench, int threads, Supplier<float[]> query, float[] expected)
+  private Crowd crowd(Bench bench, int threads, Body body, List<float[]> expected)
       throws Exception {
     Crowd.Timed checked =
         () -> {
           long start = System.nanoTime();
-          if (Float.isNaN(expected[0]) || !Arrays.equals(query.get(), expected)) {
+          int which = ThreadLocalRandom.current().nextInt(QUERIES.size());
+          float[] found = answer(QUERIES.get(which), body);
+          if (Float.isNaN(found[0]) || !Arrays.equals(found, expected.get(which))) {
             throw new AssertionError("a query's answer is wrong");
           }
           return System.nanoTime() - start;

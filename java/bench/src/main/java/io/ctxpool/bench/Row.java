@@ -43,6 +43,15 @@ final class Row {
     return this;
   }
 
+  /** The same, with the ratio of a percentile of each side. */
+  Row besideTail(double fraction, String peer, Samples theirs) {
+    return beside(peer, theirs)
+        .note(
+            figure(ours.percentile(fraction) / theirs.percentile(fraction))
+                + "x at p"
+                + figure(100 * fraction));
+  }
+
   Row note(String note) {
     line.append(" (").append(note).append(')');
     return this;

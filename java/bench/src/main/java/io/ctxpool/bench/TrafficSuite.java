@@ -140,7 +140,7 @@ final class TrafficSuite {
       swapper.get();
     }
     Row.of("beside " + (gpu.residencyStats().wakes() - wakes) + " swaps", beside, "ms")
-        .beside("alone", alone)
+        .besideTail(0.99, "alone", alone)
         .print();
   }
 
