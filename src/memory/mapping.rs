@@ -3,10 +3,12 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use memmap2::{Advice, MmapMut, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 
 use crate::backend::{Span, cgroup};
 use crate::error::{Bytes, Result, ensure, err};
+use crate::parallel;
 
 const PAGE: u64 = 4096;
 const HUGE_PAGE: u64 = 2 << 20;
@@ -17,7 +19,8 @@ const HEADROOM: u64 = 16 << 20;
 
 /// Zeroed, page-aligned host memory.
 pub(crate) struct Mapping {
-    whole: Span,
+    /// Longer than `usable`, which has to start on a huge page if it is to have any.
+    whole: MmapRaw,
     usable: Span,
 }
 
@@ -31,18 +34,12 @@ impl Mapping {
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
         let bytes = Mapping::length_for(bytes);
         let length = bytes.saturating_add(alignment - PAGE);
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: a new anonymous mapping, at an address of the kernel's choice, aliases nothing.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), length as usize, access, flags, -1, 0) };
-        if start == libc::MAP_FAILED {
-            let cause = std::io::Error::last_os_error();
-            return Err(err!(OutOfMemory, "cannot map {} of host memory: {cause}", Bytes(bytes)));
-        }
-        let whole = Span { address: start as u64, bytes: length };
-        let mapping =
-            Mapping { whole, usable: Span { address: whole.address.next_multiple_of(alignment), bytes } };
-        mapping.advise(libc::MADV_HUGEPAGE);
-        mapping.touch();
+        let whole = MmapMut::map_anon(length as usize)
+            .map_err(|cause| err!(OutOfMemory, "cannot map {} of host memory: {cause}", Bytes(bytes)))?;
+        let usable = Span { address: (whole.as_ptr() as u64).next_multiple_of(alignment), bytes };
+        let _ = whole.advise(Advice::HugePage);
+        let mapping = Mapping { whole: whole.into(), usable };
+        mapping.touch()?;
         Ok(mapping)
     }
 
@@ -57,43 +54,22 @@ impl Mapping {
 
     /// Gives the pages back, and keeps the addresses readable and writable.
     pub(super) fn discard(&self) {
-        self.advise(libc::MADV_DONTNEED);
+        // SAFETY: only the pinned memory that lay here made references to the bytes, and it has been dropped.
+        let _ = unsafe { self.whole.unchecked_advise(UncheckedAdvice::DontNeed) };
     }
 
-    fn advise(&self, advice: libc::c_int) {
-        // SAFETY: the range is this mapping's own, and stays mapped whatever the advice.
-        unsafe { libc::madvise(self.usable.address as *mut _, self.usable.bytes as usize, advice) };
-    }
-
-    fn touch(&self) {
+    fn touch(&self) -> Result<()> {
         let span = self.usable;
-        let next = AtomicU64::new(span.address);
-        let work = || {
-            loop {
-                let from = next.fetch_add(SHARE, Relaxed);
-                if from >= span.end() {
-                    break;
-                }
-                for address in (from..span.end().min(from + SHARE)).step_by(PAGE as usize) {
-                    // SAFETY: the address is in the mapping, which nobody else has seen yet.
-                    unsafe { (address as *mut u8).write_volatile(0) };
-                }
+        let starts: Vec<u64> = (span.address..span.end()).step_by(SHARE as usize).collect();
+        let threads = parallel::cores().min((span.bytes / SHARE) as usize);
+        let touch_from = |_: &mut (), &start: &u64| {
+            for address in (start..span.end().min(start + SHARE)).step_by(PAGE as usize) {
+                // SAFETY: the address is in the mapping, which nobody else has seen yet.
+                unsafe { (address as *mut u8).write_volatile(0) };
             }
+            Ok(())
         };
-        std::thread::scope(|scope| {
-            for _ in 1..(span.bytes / SHARE).min(crate::parallel::cores() as u64) {
-                // Those that do start share the work of any that cannot.
-                let _ = std::thread::Builder::new().name("ctxpool-touch".into()).spawn_scoped(scope, work);
-            }
-            work();
-        });
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole of a mapping that nothing else refers to any more.
-        unsafe { libc::munmap(self.whole.address as *mut _, self.whole.bytes as usize) };
+        parallel::map_on(threads, &starts, touch_from).map(drop)
     }
 }
 

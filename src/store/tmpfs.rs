@@ -6,17 +6,17 @@
 
 use std::borrow::Borrow;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use super::contract::Input;
 use super::fs::{File, Outcome};
 
 /// A shorter stretch is not worth a mapping, and says little about the cost.
 const LEAST: u64 = 8 << 20;
-/// A mapping starts on a multiple of this, which suits any size of page.
-const ALIGNMENT: u64 = 2 << 20;
 /// One stretch in this many goes the dearer way, in case that has changed.
 const TRIAL: u64 = 16;
 
@@ -33,7 +33,7 @@ pub(super) fn input<'a, F: Borrow<File> + 'a>(
     let is_timed = range.end - range.start >= LEAST && file.borrow().is_in_memory();
     let is_cheaper = COSTS[1].load(Relaxed) < COSTS[0].load(Relaxed);
     let maps = is_timed && is_cheaper != (STRETCHES.fetch_add(1, Relaxed) % TRIAL == 1);
-    let mapping = maps.then(|| Mapping::new(file.borrow(), range)).flatten();
+    let mapping = if maps { MappedRange::new(file.borrow(), range) } else { None };
     Box::new(Stretch { file, direct, mapping, is_timed, spent: Duration::ZERO, bytes: 0 })
 }
 
@@ -41,7 +41,7 @@ struct Stretch<F> {
     file: F,
     /// Whether it may bypass the page cache.
     direct: bool,
-    mapping: Option<Mapping>,
+    mapping: Option<MappedRange>,
     is_timed: bool,
     spent: Duration,
     bytes: u64,
@@ -73,30 +73,17 @@ impl<F> Drop for Stretch<F> {
     }
 }
 
-struct Mapping {
-    address: *mut libc::c_void,
+struct MappedRange {
+    map: MmapRaw,
     range: Range<u64>,
 }
 
-impl Mapping {
-    fn new(file: &File, range: Range<u64>) -> Option<Mapping> {
-        let range = range.start / ALIGNMENT * ALIGNMENT..range.end;
-        let (bytes, start) = ((range.end - range.start) as usize, range.start as libc::off_t);
-        // SAFETY: a new mapping, at an address of the kernel's choice, aliases nothing, and only the kernel reads it.
-        unsafe {
-            let address = libc::mmap(
-                std::ptr::null_mut(),
-                bytes,
-                libc::PROT_READ,
-                libc::MAP_SHARED,
-                file.as_raw_fd(),
-                start,
-            );
-            (address != libc::MAP_FAILED).then(|| {
-                libc::madvise(address, bytes, libc::MADV_SEQUENTIAL);
-                Mapping { address, range }
-            })
-        }
+impl MappedRange {
+    fn new(file: &File, range: Range<u64>) -> Option<MappedRange> {
+        let bytes = (range.end - range.start) as usize;
+        let map = MmapOptions::new().offset(range.start).len(bytes).map_raw_read_only(file).ok()?;
+        let _ = map.advise(Advice::Sequential);
+        Some(MappedRange { map, range })
     }
 
     /// Says whether it filled `into`. The kernel makes the copy, since touching the mapping of a file that someone has
@@ -107,19 +94,12 @@ impl Mapping {
             return false;
         }
         let from = libc::iovec {
-            iov_base: self.address.wrapping_byte_add((offset - self.range.start) as usize),
+            iov_base: self.map.as_mut_ptr().wrapping_add((offset - self.range.start) as usize).cast(),
             iov_len,
         };
         let to = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len };
         // SAFETY: it writes only `into`, which is borrowed exclusively.
         unsafe { libc::process_vm_writev(libc::getpid(), &from, 1, &to, 1, 0) == iov_len as isize }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole of a mapping that nothing else refers to.
-        unsafe { libc::munmap(self.address, (self.range.end - self.range.start) as usize) };
     }
 }
 
@@ -133,7 +113,7 @@ mod tests {
         let content: Vec<u8> = (0..5 << 20).map(|at: u32| (at % 251) as u8).collect();
         std::io::Write::write_all(&mut made, &content).unwrap();
         let (file, start) = (File::open(made.path(), false).unwrap().0, (3 << 20) + 5);
-        let (mapping, mut into) = (Mapping::new(&file, start..5 << 20).unwrap(), vec![0; 1 << 20]);
+        let (mapping, mut into) = (MappedRange::new(&file, start..5 << 20).unwrap(), vec![0; 1 << 20]);
         assert!(mapping.copy(start, &mut into) && into == content[start as usize..][..1 << 20]);
 
         made.as_file().set_len(start + 100_000).unwrap();
