@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::history::History;
-use super::idle::IdleTimer;
+
 use super::locks::LockTarget;
 use super::options::Control;
 use super::schedule::Periodic;
@@ -50,8 +50,8 @@ pub(crate) struct Engine {
     pub(super) suspension: Mutex<Option<Suspension>>,
     /// Stands in for the cut while memory is parked, so that it can be saved even from a poisoned device.
     pub(super) stillness: Mutex<()>,
-    /// The timer that suspends an idle runtime.
-    pub(super) idle: Mutex<Option<Arc<IdleTimer>>>,
+    /// Dropping the sender ends the thread that suspends an idle runtime.
+    pub(super) idle_watch: Mutex<Option<crossbeam_channel::Sender<()>>>,
     /// The asynchronous checkpoints that may not have ended, and their directories.
     pub(super) writes: Mutex<Vec<(PendingCheckpoint, PathBuf)>>,
     /// Held while a scope's state and buffers go, and while a checkpoint lists them.
@@ -120,7 +120,7 @@ impl Engine {
             locks: ScopeLocks::default(),
             suspension: Mutex::default(),
             stillness: Mutex::default(),
-            idle: Mutex::default(),
+            idle_watch: Mutex::default(),
             writes: Mutex::default(),
             membership: Mutex::default(),
             observer: OnceLock::new(),
@@ -218,7 +218,7 @@ impl Engine {
         closing.values().for_each(|scope| scope.close());
         if prefix.is_empty() {
             drop(self.states.forget_under(prefix));
-            self.idle.lock().take().into_iter().for_each(|timer| timer.stop());
+            *self.idle_watch.lock() = None;
         }
     }
 

@@ -116,21 +116,10 @@ pub(super) fn millis(millis: f64) -> String {
     if millis < 1000.0 { format!("{millis:.1} ms") } else { format!("{:.1} s", millis / 1000.0) }
 }
 
+/// `2000-02-29 23:59:59 UTC`, or `?` if a manifest claims a time beyond the calendar.
 pub(super) fn utc(time: SystemTime) -> String {
-    const DAYS_IN_400_YEARS: u64 = 146_097;
     let seconds = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
-    let (days, second) = (seconds / 86_400, seconds % 86_400);
-    let (mut year, mut month, mut day) = (1970 + days / DAYS_IN_400_YEARS * 400, 1, days % DAYS_IN_400_YEARS);
-    loop {
-        let leap = year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
-        let length = [31, 28 + u64::from(leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month - 1];
-        if day < length {
-            break;
-        }
-        (year, month, day) = (year + u64::from(month == 12), month % 12 + 1, day - length);
-    }
-    let (hour, minute) = (second / 3600, second / 60 % 60);
-    format!("{year}-{month:02}-{:02} {hour:02}:{minute:02}:{:02} UTC", day + 1, second % 60)
+    chrono::DateTime::from_timestamp(seconds as i64, 0).map_or("?".into(), |time| time.to_string())
 }
 
 /// A library's number as its release is known, given its name in `LIBRARIES`.
@@ -153,13 +142,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn times_are_dates_across_leap_years() {
-        for (seconds, date) in [
-            (0, "1970-01-01 00:00:00 UTC"),
-            (951_868_799, "2000-02-29 23:59:59 UTC"),
-            (4_107_542_400, "2100-03-01 00:00:00 UTC"),
-            (253_402_300_799, "9999-12-31 23:59:59 UTC"),
-        ] {
+    fn times_are_dates_where_the_calendar_has_them() {
+        for (seconds, date) in
+            [(0, "1970-01-01 00:00:00 UTC"), (951_868_799, "2000-02-29 23:59:59 UTC"), (u64::MAX / 1000, "?")]
+        {
             assert_eq!(utc(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)), date);
         }
     }

@@ -1,4 +1,4 @@
-//! Hands each call to the service that its path names.
+//! Hands each call to the service that its path names. tonic's own router would bring all of axum into the jar.
 
 use std::convert::Infallible;
 use std::sync::Arc;

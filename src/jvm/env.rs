@@ -1,5 +1,9 @@
-//! The few JNI functions that the bridge uses, called directly: the `jni` crate's own environment costs several
-//! times a bare call, and cannot attach a thread as a daemon.
+//! The few JNI functions that the bridge uses, called through the `jni` crate's table of them.
+//!
+//! The crate's own environment costs several times a bare call, which rules it out for arrays and exceptions. Nor does
+//! it suit the rest. It cannot attach a thread as a daemon, so a callback, or the drop of one of its global references,
+//! could keep the JVM from exiting. And it replaces half a surrogate pair in a string, where a name has to be refused,
+//! or two names could become one.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
