@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt::Display;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// The result of any ctxpool call.
@@ -127,15 +127,25 @@ impl Error {
     }
 }
 
+/// Runs `work`, and turns a panic in it into an error.
+#[inline]
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
+}
+
+/// About `kept` bytes from each end of a longer message, since the cause comes first and the next step last.
+pub(crate) fn without_middle(message: &str, kept: usize) -> String {
+    let boundary = |from: usize| (from..).find(|&at| message.is_char_boundary(at)).unwrap_or(from);
+    format!("{} ... {}", &message[..boundary(kept)], &message[boundary(message.len() - kept)..])
+}
+
 /// Messages quote names and paths, which can be of any length and hold anything, and they end up in logs and terminals.
-/// A long one loses its middle, since the cause comes first and the next step last. A compiler's log keeps its lines.
+/// A compiler's log keeps its lines.
 fn fit_to_show(kind: ErrorKind, mut message: String) -> String {
     let is_log = kind == ErrorKind::Compile;
     let half = if is_log { 16_000 } else { 2_000 };
     if message.len() > 2 * half + 100 {
-        let boundary = |from: usize| (from..).find(|&at| message.is_char_boundary(at)).unwrap_or(from);
-        let middle = boundary(half)..boundary(message.len() - half);
-        message = format!("{} ... {}", &message[..middle.start], &message[middle.end..]);
+        message = without_middle(&message, half);
     }
     let is_plain = |c: char| {
         (is_log && matches!(c, '\n' | '\t'))

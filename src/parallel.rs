@@ -1,10 +1,9 @@
 //! A handful of threads that take jobs off one list.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
-use crate::error::{Error, Result};
+use crate::error::{Result, catch_panic};
 
 /// Beyond this, memory bandwidth is the limit.
 const MAX_THREADS: usize = 16;
@@ -50,7 +49,7 @@ pub(crate) fn map_on<J: Sync, S: Default, T: Send + Sync>(
     let results: Vec<OnceLock<T>> = jobs.iter().map(|_| OnceLock::new()).collect();
     let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
     let run = || {
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let outcome = catch_panic(|| {
             let mut state = S::default();
             while failure.get().is_none() {
                 let index = next.fetch_add(1, Relaxed);
@@ -58,8 +57,8 @@ pub(crate) fn map_on<J: Sync, S: Default, T: Send + Sync>(
                 let _ = results[index].set(work(&mut state, job)?);
             }
             Ok(())
-        }));
-        if let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) {
+        });
+        if let Err(error) = outcome {
             let _ = failure.set(error);
         }
     };

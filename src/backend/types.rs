@@ -15,6 +15,17 @@ pub enum Backend {
     Host,
 }
 
+impl Backend {
+    /// As settings, manifests and reports spell it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Backend::Auto => "auto",
+            Backend::Cuda => "cuda",
+            Backend::Host => "host",
+        }
+    }
+}
+
 /// Which of a device's streams the GPU serves first when several have work ready.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]

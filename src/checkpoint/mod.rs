@@ -31,14 +31,11 @@ pub use crate::store::Progress;
 #[cfg(all(feature = "testing", feature = "object-stores"))]
 #[doc(hidden)]
 pub use crate::store::bucket::client::configure_bucket;
-#[cfg(feature = "cli")]
-pub(crate) use crate::store::description;
+
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub use crate::store::description::inspect;
-#[cfg(feature = "grpc")]
-pub(crate) use crate::store::directory::MANIFEST;
-pub(crate) use crate::store::directory::nothing_committed;
+
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub use crate::store::fs::faults;

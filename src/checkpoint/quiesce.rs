@@ -52,7 +52,14 @@ impl Engine {
     pub(super) fn quiesce(&self, scope: &ScopeState, control: &Control) -> Result<Quiesced<'_>> {
         let give_up = || scope.check_open().and_then(|()| control.check_waiting());
         let parked = || self.suspension.lock().as_ref().and_then(|suspension| suspension.parked.clone());
-        let (prefix, sources) = (scope.prefix.clone(), HashMap::new());
+        let held = |held_by, image| Quiesced {
+            sources: HashMap::new(),
+            frozen: None,
+            image,
+            prefix: scope.prefix.clone(),
+            engine: self,
+            held_by,
+        };
         control.waiting(|deadline| {
             // Under a lock, memory can come back but cannot be parked.
             while parked().is_some() {
@@ -61,26 +68,20 @@ impl Engine {
                     self.stillness.try_lock_for(time_left(deadline).unwrap_or_default().min(RECHECK))
                 {
                     let Some(parked) = parked() else { break };
-                    let (image, held_by) = (
-                        Some(parked.image.clone()),
-                        HeldBy::Parked { _parked: parked, _stillness: stillness },
-                    );
-                    return Ok(Quiesced { sources, frozen: None, image, prefix, engine: self, held_by });
+                    let image = parked.image.clone();
+                    return Ok(held(HeldBy::Parked { _parked: parked, _stillness: stillness }, Some(image)));
                 }
                 time_left(deadline).ok_or_else(|| {
                     self.too_late(control, "a resume, or another checkpoint of the suspended runtime")
                 })?;
             }
-            let cut =
-                self.gate().cut(Reach::Scope(prefix.clone()), self.timeout(control), deadline, &give_up)?;
-            Ok(Quiesced {
-                sources,
-                frozen: None,
-                image: None,
-                prefix,
-                engine: self,
-                held_by: HeldBy::Cut { _cut: cut },
-            })
+            let cut = self.gate().cut(
+                Reach::Scope(scope.prefix.clone()),
+                self.timeout(control),
+                deadline,
+                &give_up,
+            )?;
+            Ok(held(HeldBy::Cut { _cut: cut }, None))
         })
     }
 
@@ -114,10 +115,8 @@ impl Quiesced<'_> {
             return Ok(());
         }
         let names = &self.engine.memory.shared.names;
-        match (!self.prefix.is_empty())
-            .then(|| names.pending_work(&self.prefix, intent == Intent::Write))
-            .flatten()
-        {
+        let is_root = self.prefix.is_empty();
+        match if is_root { None } else { names.pending_work(&self.prefix, intent == Intent::Write) } {
             Some(marks) => self.engine.await_work(&marks, control),
             None => self.engine.drain_devices(control),
         }

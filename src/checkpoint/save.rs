@@ -1,6 +1,5 @@
 //! A checkpoint: cut, snapshot, write, commit.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -15,9 +14,9 @@ use super::quiesce::Intent;
 use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, copy_if_small, fingerprints, mapping_meanwhile};
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier};
-use crate::backend::Backend;
+
 use crate::compute::KernelSource;
-use crate::error::{Detail, Error, Result, ensure, err};
+use crate::error::{Detail, Result, catch_panic, ensure, err};
 use crate::gate::ScopeLock;
 use crate::memory::{Copier, Exposure};
 use crate::parallel;
@@ -123,8 +122,7 @@ pub(super) fn completing(
 ) -> impl FnOnce() + Send + 'static {
     let pending = pending.clone();
     move || {
-        let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|it| Err(Error::from_panic(&*it)));
-        pending.complete(outcome.inspect_err(|error| log::warn!("a checkpoint failed: {error}")));
+        pending.complete(catch_panic(work).inspect_err(|error| log::warn!("a checkpoint failed: {error}")))
     }
 }
 
@@ -401,7 +399,7 @@ impl Engine {
         Manifest {
             created_unix_ms: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
             ctxpool_version: env!("CARGO_PKG_VERSION").into(),
-            backend: if self.driver().backend() == Backend::Cuda { "cuda" } else { "host" }.into(),
+            backend: self.driver().backend().name().into(),
             scope: prefix.strip_suffix('/').unwrap_or(prefix).into(),
             devices: devices.collect(),
             peers: self.memory.grants(),

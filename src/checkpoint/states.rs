@@ -1,13 +1,13 @@
 //! The application's own state, saved at the same cut as its buffers.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::error::{Error, ErrorKind, Result, err};
+use crate::error::{ErrorKind, Result, catch_panic, err};
 use crate::gate::{Caller, Gate};
 use crate::prefix::{ByPrefix, PrefixMap, check_name};
 use crate::store::manifest::Blob;
@@ -143,8 +143,7 @@ impl States {
 }
 
 fn call<T>(verb: &str, name: &str, callback: impl FnOnce() -> Result<T>) -> Result<T> {
-    let outcome = catch_unwind(AssertUnwindSafe(callback)).unwrap_or_else(|it| Err(Error::from_panic(&*it)));
-    outcome.map_err(|cause| match cause.kind() {
+    catch_panic(callback).map_err(|cause| match cause.kind() {
         ErrorKind::Fatal => cause,
         _ => err!(Checkpoint, "the application could not {verb} its state {name:?}: {cause}"),
     })

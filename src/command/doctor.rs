@@ -81,7 +81,7 @@ pub(super) fn run() -> Outcome {
         findings.push(Finding::note("some devices cannot reach each other's memory".into(), NO_PEER_ACCESS));
     }
 
-    let (version, backend) = (env!("CARGO_PKG_VERSION"), if on_gpu { "cuda" } else { "host" });
+    let (version, backend) = (env!("CARGO_PKG_VERSION"), driver.backend().name());
     let mut text = Page::of(&format!("ctxpool {version}, with the {backend} back end"));
     text.line(match (on_gpu, &obstacle) {
         (false, _) => "Full suspend: there is no GPU to give up",

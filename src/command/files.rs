@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use super::text::{self, Bar, Page, cells};
 use super::{Exit, Outcome, Report};
-use crate::checkpoint::description::{self, Inspection};
-use crate::checkpoint::{self, Generation, VerifyOptions, nothing_committed};
+use crate::checkpoint::{self, Generation, VerifyOptions};
 use crate::error::{Bytes, Detail};
+use crate::store::description::{self, Inspection};
+use crate::store::directory::nothing_committed;
 use crate::store::export::{self, Unexported};
 
 /// The directory and the generation that were named. With none named, the newest may change meanwhile.

@@ -7,7 +7,8 @@ use tonic::{Request, Response, Status};
 use super::operations::Operations;
 use super::proto::cedana::cedana_gpu_server::CedanaGpu;
 use super::proto::cedana::*;
-use crate::checkpoint::{CheckpointOptions, MANIFEST, RestoreOptions};
+use crate::checkpoint::{CheckpointOptions, RestoreOptions};
+use crate::store::directory::MANIFEST;
 
 #[tonic::async_trait]
 impl CedanaGpu for Arc<Operations> {

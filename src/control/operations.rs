@@ -19,10 +19,11 @@ use super::proto::v1;
 use super::root::Root;
 use crate::checkpoint::{
     CheckpointOptions, CheckpointResult, Progress, Requester, RestoreOptions, RestoreResult, SuspendLevel,
-    SuspendOptions, nothing_committed,
+    SuspendOptions,
 };
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, without_middle};
 use crate::runtime::{Core, Health, Scope};
+use crate::store::directory::nothing_committed;
 
 /// Running or queued. Each has a thread.
 const MAX_OPERATIONS: usize = 16;
@@ -240,13 +241,10 @@ fn status(error: Error) -> Status {
     Status::new(code, error.to_string())
 }
 
-/// Cuts the middle out of a long reason: the cause comes first, and the next step last.
 fn shortened(status: Status) -> Status {
     let reason = status.message();
     if reason.len() <= MAX_REASON_BYTES {
         return status;
     }
-    let boundary = |from: usize| (from..).find(|&at| reason.is_char_boundary(at)).unwrap_or(reason.len());
-    let (head, tail) = (boundary(MAX_REASON_BYTES / 2), boundary(reason.len() - MAX_REASON_BYTES / 2));
-    Status::new(status.code(), format!("{} ... {}", &reason[..head], &reason[tail..]))
+    Status::new(status.code(), without_middle(reason, MAX_REASON_BYTES / 2))
 }

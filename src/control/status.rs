@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::operations::Operations;
 use super::proto::v1;
-use crate::backend::Backend;
+
 use crate::checkpoint::SuspendLevel;
 use crate::memory::{Region, ResidencyStats};
 use crate::pool::{PoolInner, PoolStats};
@@ -43,7 +43,7 @@ pub(super) fn gather(operations: &Operations) -> Result<v1::StatusResponse, Stat
     let names = core.gate.embedder().names();
     Ok(v1::StatusResponse {
         version: health.version.into(),
-        backend: if health.backend == Backend::Cuda { "cuda" } else { "host" }.into(),
+        backend: health.backend.name().into(),
         pid: std::process::id(),
         healthy: health.is_healthy(),
         suspended: match health.suspended {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::future::Future;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
@@ -18,7 +18,7 @@ use super::scheduler::{Assignment, Scheduler, Step};
 use super::{Coordinator, SpawnWorker};
 use crate::compute::Launch;
 use crate::context::Reading;
-use crate::error::{Error, Result, ensure, err};
+use crate::error::{Error, Result, catch_panic, ensure, err};
 use crate::pool::Context;
 
 type Body<T> = Box<dyn FnOnce(&Context) -> Result<T> + Send>;
@@ -232,10 +232,8 @@ impl<T: Send> Job for Submitted<T> {
             Step::Run(token) => {
                 let context = Context::new(scheduler.pool.inner().clone(), token);
                 device = Some(context.device().index());
-                let value = pending.ok_or_else(|| cancelled(id)).and_then(|(body, _)| {
-                    let outcome = catch_unwind(AssertUnwindSafe(|| body(&context)));
-                    outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
-                });
+                let value =
+                    pending.ok_or_else(|| cancelled(id)).and_then(|(body, _)| catch_panic(|| body(&context)));
                 let ended = scheduler.end(token).map(|measured| reading = measured);
                 value.and_then(|value| ended.map(|()| value))
             }
@@ -294,7 +292,10 @@ impl<T> TaskHandle<T> {
     /// Fails the task, and in their turn its dependants, unless it has started. Returns whether it did.
     pub fn cancel(&self) -> bool {
         let pending = self.0.state.lock().pending.take();
-        pending.inspect(|_| self.0.settle(None, Reading::default(), Err(cancelled(self.id())))).is_some()
+        if pending.is_some() {
+            self.0.settle(None, Reading::default(), Err(cancelled(self.id())));
+        }
+        pending.is_some()
     }
 
     /// Blocks until the task has ended. A task's body may wait only for tasks that it submitted. A

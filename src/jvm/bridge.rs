@@ -1,12 +1,10 @@
 //! The one wrapper that every entry point goes through. It turns errors and panics into exceptions.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use jni::sys::jvalue;
 
 use super::convert::Output;
 use super::env::Env;
-use crate::error::{Detail, Error, ErrorKind, Result};
+use crate::error::{Detail, Error, ErrorKind, Result, catch_panic};
 
 /// Defines the static native methods of a class in `io.ctxpool`.
 ///
@@ -49,8 +47,7 @@ macro_rules! natives {
 
 #[inline]
 pub(super) fn guard<T: Output>(env: Env, call: impl FnOnce() -> Result<T>) -> T::Raw {
-    let outcome = catch_unwind(AssertUnwindSafe(|| call()?.into_java(env)));
-    outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))).unwrap_or_else(|error| {
+    catch_panic(|| call()?.into_java(env)).unwrap_or_else(|error| {
         throw(env, &error);
         T::NOTHING
     })

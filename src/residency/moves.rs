@@ -1,6 +1,6 @@
-//! One region's way off the devices, and its way back.
+//! Evicting one region, and waking it. A panic in either is caught: the move has to end, or the region's callers would
+//! wait for ever.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use super::copies::RegionCopy;
 use super::image::Runs;
 use super::{Book, Failure, Image, RegionPager};
 use crate::backend::Span;
-use crate::error::{Error, ErrorKind, Result, err};
+use crate::error::{ErrorKind, Result, catch_panic, err};
 use crate::memory::{Copier, Departure, Exposure, Placement, Region, Residency, Transit};
 
 pub(super) enum Move {
@@ -61,7 +61,7 @@ impl RegionPager {
     /// Ends a region's leaving. Its memory is let go only once a copy is safe.
     pub(super) fn evict(&self, region: &Arc<Region>, departure: Departure, forced: bool) -> Result<()> {
         let (began, transits) = (Instant::now(), self.transits(region));
-        let copied = unwinding(|| self.save(region, &departure, &placements(&transits)));
+        let copied = catch_panic(|| self.save(region, &departure, &placements(&transits)));
         let mut book = self.book.lock();
         let left = region.end_leaving(copied.as_ref().ok().copied(), forced);
         if left {
@@ -110,7 +110,7 @@ impl RegionPager {
     /// Ends a region's arriving. It comes whole, or stays away.
     pub(super) fn wake(&self, region: &Arc<Region>, mut transits: Vec<Transit>) -> Result<()> {
         let (began, from, placements) = (Instant::now(), region.residency(), placements(&transits));
-        let outcome = unwinding(|| {
+        let outcome = catch_panic(|| {
             let image = self.copies.of_absent(region).ok_or_else(|| region.closed())?;
             image.copy_in(&Copier::new(&self.memory), &placements, &mut |device, piece| {
                 let transit = transits.iter_mut().find(|transit| transit.placement.device == device);
@@ -155,9 +155,4 @@ impl RegionPager {
 
 fn placements(transits: &[Transit]) -> Vec<Placement> {
     transits.iter().map(|transit| transit.placement.clone()).collect()
-}
-
-/// A move that panics must still end, or its region's callers would wait for ever.
-fn unwinding<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
 }

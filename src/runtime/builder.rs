@@ -66,7 +66,7 @@ impl Builder {
 
     /// The back end. The default is [`Backend::Auto`].
     pub fn backend(self, backend: Backend) -> Self {
-        self.set("backend", &format!("{backend:?}"))
+        self.set("backend", backend.name())
     }
 
     /// How many devices the host back end has. The default is one.

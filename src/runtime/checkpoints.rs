@@ -9,10 +9,11 @@ use super::{Runtime, Scope};
 use crate::checkpoint::{
     ArmedCheckpoint, CheckpointOptions, CheckpointResult, CheckpointStats, Checkpointable, Engine,
     LoadOptions, PendingCheckpoint, PeriodicCheckpoints, RestoreOptions, RestoreResult, SuspendLevel,
-    SuspendOptions, nothing_committed,
+    SuspendOptions,
 };
 use crate::error::Result;
 use crate::memory::{Buffer, Overwriter};
+use crate::store::directory::nothing_committed;
 
 impl Scope {
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {

@@ -33,12 +33,8 @@ pub(crate) fn flag(text: &str) -> Parsed<bool> {
 }
 
 pub(crate) fn backend(text: &str) -> Parsed<Backend> {
-    match text.to_lowercase().as_str() {
-        "auto" => Ok(Backend::Auto),
-        "cuda" => Ok(Backend::Cuda),
-        "host" => Ok(Backend::Host),
-        _ => Err("auto, cuda or host"),
-    }
+    let all = [Backend::Auto, Backend::Cuda, Backend::Host];
+    all.into_iter().find(|backend| backend.name() == text.to_lowercase()).ok_or("auto, cuda or host")
 }
 
 pub(crate) fn suspend_level(text: &str) -> Parsed<SuspendLevel> {

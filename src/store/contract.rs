@@ -179,6 +179,11 @@ pub(crate) trait Writer: Send + Sync {
     fn can_reuse(&self, base: u64, shard: &Stored) -> bool;
     /// Starts a generation that will write about `bytes`.
     fn begin(&self, bytes: u64) -> Result<()>;
+    /// The file name of a new shard.
+    fn shard_name(&self, index: usize) -> String;
+
+    /// Starts a file of the new generation, of at most `bytes`.
+    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn Sink>>;
     /// Starts a new shard. No two get the same `index`.
     fn shard(
         &self,
@@ -186,7 +191,11 @@ pub(crate) trait Writer: Send + Sync {
         header: &[u8],
         parts: Vec<PartRecord>,
         fingerprint: u128,
-    ) -> Result<ShardWriter>;
+    ) -> Result<ShardWriter> {
+        let file = self.shard_name(index);
+        ShardWriter::create(|bytes| self.create(&file, bytes), &file, header, parts, fingerprint)
+    }
+
     /// Takes over a shard of generation `base` as it lies, and says whether that was possible.
     fn link(&self, base: u64, shard: &Stored) -> bool;
     /// Takes over one that could not be linked, and checks it on the way.

@@ -11,40 +11,6 @@ use super::manifest::{DeviceRecord, PoolRecord, dtype_name, format_version};
 use crate::dtype::DType;
 use crate::error::Result;
 
-/// A device of the process that wrote a generation.
-#[derive(Clone, Debug, Serialize)]
-pub struct SavedDevice {
-    /// CUDA's number for the card.
-    pub ordinal: usize,
-    /// The card's model.
-    pub name: String,
-    /// The card's memory in bytes.
-    pub total_memory: u64,
-}
-
-impl SavedDevice {
-    fn of(DeviceRecord { ordinal, name, total_memory }: DeviceRecord) -> SavedDevice {
-        SavedDevice { ordinal, name, total_memory }
-    }
-}
-
-/// A pool that was open when a generation was taken. For information: a restore makes no pools.
-#[derive(Clone, Debug, Serialize)]
-pub struct SavedPool {
-    /// `basic` or `limited`.
-    pub kind: String,
-    /// The contexts that it had, over all devices.
-    pub contexts: usize,
-    /// The most contexts that it could have on one device.
-    pub max_size: usize,
-}
-
-impl SavedPool {
-    fn of(PoolRecord { kind, contexts, max_size }: PoolRecord) -> SavedPool {
-        SavedPool { kind, contexts, max_size }
-    }
-}
-
 /// What a generation's manifest says.
 #[derive(Clone, Debug, Serialize)]
 pub struct Inspection {
@@ -60,9 +26,9 @@ pub struct Inspection {
     /// The scope that was saved; empty for the root.
     pub scope: String,
     /// The writer's devices, by index.
-    pub devices: Vec<SavedDevice>,
+    pub devices: Vec<DeviceRecord>,
     /// The writer's pools.
-    pub pools: Vec<SavedPool>,
+    pub pools: Vec<PoolRecord>,
     /// The names of the kernels.
     pub kernels: Vec<String>,
     /// The size in bytes of each piece of application state.
@@ -127,8 +93,8 @@ pub fn inspect(directory: impl AsRef<Path>, generation: Option<u64>) -> Result<I
         ctxpool_version: manifest.ctxpool_version,
         backend: manifest.backend,
         scope: manifest.scope,
-        devices: manifest.devices.into_iter().map(SavedDevice::of).collect(),
-        pools: manifest.pools.into_iter().map(SavedPool::of).collect(),
+        devices: manifest.devices,
+        pools: manifest.pools,
         kernels: manifest.kernels.into_iter().map(|kernel| kernel.name).collect(),
         state: manifest.state.into_iter().map(|(name, blob)| (name, blob.0.len() as u64)).collect(),
         buffers: buffers.collect(),

@@ -90,7 +90,22 @@ impl Output {
         Ok(Output { file, direct: false, total, written: 0, gathered: Aligned::default(), waiting: 0 })
     }
 
-    pub fn append(&mut self, mut data: &[u8]) -> Outcome<()> {
+    fn flush(&mut self) -> Outcome<()> {
+        if self.waiting > 0 {
+            let padded = if self.direct { self.waiting.next_multiple_of(BLOCK) } else { self.waiting };
+            self.file.write(&self.gathered[..padded], self.written)?;
+            self.written += std::mem::take(&mut self.waiting) as u64;
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Output {
+    fn is_direct(&self) -> bool {
+        self.direct
+    }
+
+    fn append(&mut self, mut data: &[u8]) -> Outcome<()> {
         let unit = if self.direct { BLOCK } else { 1 };
         while !data.is_empty() {
             let fits = self.waiting.is_multiple_of(unit) && data.as_ptr().addr().is_multiple_of(unit);
@@ -113,25 +128,6 @@ impl Output {
             data = &data[count..];
         }
         Ok(())
-    }
-
-    fn flush(&mut self) -> Outcome<()> {
-        if self.waiting > 0 {
-            let padded = if self.direct { self.waiting.next_multiple_of(BLOCK) } else { self.waiting };
-            self.file.write(&self.gathered[..padded], self.written)?;
-            self.written += std::mem::take(&mut self.waiting) as u64;
-        }
-        Ok(())
-    }
-}
-
-impl Sink for Output {
-    fn is_direct(&self) -> bool {
-        self.direct
-    }
-
-    fn append(&mut self, data: &[u8]) -> Outcome<()> {
-        Output::append(self, data)
     }
 
     fn close(mut self: Box<Self>) -> Result<Stamp> {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use crc_fast::{CrcAlgorithm, Digest};
 use serde::{Deserialize, Serialize};
 
-use super::contract::{Contents, Sink};
+use super::contract::{Contents, Writer};
 use super::directory::{COMPRESSED, is_shard_name};
 use super::frame;
 use super::fs::File;
@@ -71,7 +71,7 @@ pub(crate) struct Manifest {
 
 /// A device of the process that wrote a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct DeviceRecord {
+pub struct DeviceRecord {
     /// CUDA's number for the card.
     pub ordinal: usize,
     /// The card's model.
@@ -82,7 +82,7 @@ pub(crate) struct DeviceRecord {
 
 /// A pool that was open when a checkpoint was taken. For information: a restore makes no pools.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct PoolRecord {
+pub struct PoolRecord {
     /// `basic` or `limited`.
     pub kind: String,
     /// The contexts that it had, over all devices.
@@ -210,8 +210,8 @@ pub(crate) fn to_json(value: &impl Serialize) -> String {
 }
 
 impl Contents<'_> {
-    /// Makes the manifest durable, in the sink that `create` makes for that many bytes.
-    pub(super) fn write_manifest(&self, create: impl FnOnce(u64) -> Result<Box<dyn Sink>>) -> Result<()> {
+    /// Makes the manifest durable, as `file` of the writer's new generation.
+    pub(super) fn write_manifest(&self, writer: &dyn Writer, file: &str) -> Result<()> {
         let Contents { manifest, buffers, shards, .. } = *self;
         let version = format_version(shards.iter().map(|shard| &shard.record));
         let (id, fields) = (format!("{BEFORE_ID}{:032x}\",\n", manifest.id), to_json(manifest));
@@ -231,7 +231,7 @@ impl Contents<'_> {
         );
         let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
         text.iter().for_each(|piece| digest.update(piece.as_bytes()));
-        let mut output = create(bytes)?;
+        let mut output = writer.create(file, bytes)?;
         output.append(
             format!("{BEFORE_VERSION}{version}{BEFORE_CHECKSUM}{:08x}", digest.finalize()).as_bytes(),
         )?;

@@ -13,7 +13,7 @@ use super::folder::GenerationFolder;
 use super::fs::{self, Access, File, Lock};
 use super::in_place;
 use super::io::{Aligned, Output};
-use super::manifest::{Id, Manifest, PartRecord, ShardRecord};
+use super::manifest::{Id, Manifest, ShardRecord};
 use super::retention::Spared;
 use super::shard::{ShardReader, ShardWriter, Stamp, Stored};
 use super::sweep::{self, Sweeper};
@@ -102,11 +102,6 @@ impl FolderWriter {
     /// Has retention spare the new generation.
     fn keep(&self) -> Result<()> {
         Ok(File::touch(&self.pending.join(KEEP), self.next.access).map(drop)?)
-    }
-
-    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn Sink>> {
-        let create = if self.is_in_place { Output::create_plainly } else { Output::create };
-        Ok(Box::new(create(&self.pending.join(file), self.next.access, bytes)?))
     }
 
     fn make_pending(&self) -> Result<()> {
@@ -230,15 +225,13 @@ impl Writer for FolderWriter {
         self.make_pending()
     }
 
-    fn shard(
-        &self,
-        index: usize,
-        header: &[u8],
-        parts: Vec<PartRecord>,
-        fingerprint: u128,
-    ) -> Result<ShardWriter> {
-        let file = shard_name(self.next.number, index, self.next.compresses);
-        ShardWriter::create(|bytes| self.create(&file, bytes), &file, header, parts, fingerprint)
+    fn shard_name(&self, index: usize) -> String {
+        shard_name(self.next.number, index, self.next.compresses)
+    }
+
+    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn Sink>> {
+        let create = if self.is_in_place { Output::create_plainly } else { Output::create };
+        Ok(Box::new(create(&self.pending.join(file), self.next.access, bytes)?))
     }
 
     fn link(&self, base: u64, shard: &Stored) -> bool {
@@ -261,7 +254,7 @@ impl Writer for FolderWriter {
         if contents.keep {
             self.keep()?;
         }
-        contents.write_manifest(|bytes| self.create(MANIFEST, bytes))?;
+        contents.write_manifest(self, MANIFEST)?;
         fs::sync_dir(&self.pending)?;
         if self.next.number == 1 {
             // The directory may be new as well. One above that we cannot open is not one that we made.

@@ -12,9 +12,9 @@ use crate::store::contract::{Contents, Next, Sink, Writer};
 use crate::store::directory::{DAMAGED, is_marked_damaged, is_shard_name, shard_name};
 use crate::store::fs::Access;
 use crate::store::io::Aligned;
-use crate::store::manifest::{Id, PartRecord};
+use crate::store::manifest::Id;
 use crate::store::retention::Spared;
-use crate::store::shard::{ShardWriter, Stamp, Stored};
+use crate::store::shard::{Stamp, Stored};
 
 pub(super) const SHARDS_IN_AN_EPOCH: usize = 1_000_000_000;
 
@@ -37,10 +37,6 @@ impl BucketWriter {
         let damaged =
             objects.keys().filter_map(|name| name.strip_prefix(DAMAGED)).map(str::to_owned).collect();
         Ok(BucketWriter { bucket, next, head, objects, damaged, committed: Vec::new() })
-    }
-
-    fn create(&self, name: &str, bytes: u64) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(Upload::new(&self.bucket.client, self.bucket.object(name), bytes)?))
     }
 
     /// Deletes nothing unless every manifest can be read, since any shard may be one that it needs.
@@ -136,16 +132,13 @@ impl Writer for BucketWriter {
         Ok(())
     }
 
-    fn shard(
-        &self,
-        index: usize,
-        header: &[u8],
-        parts: Vec<PartRecord>,
-        fingerprint: u128,
-    ) -> Result<ShardWriter> {
+    fn shard_name(&self, index: usize) -> String {
         let serial = self.head.epoch as usize * SHARDS_IN_AN_EPOCH + index;
-        let file = shard_name(self.next.number, serial, self.next.compresses);
-        ShardWriter::create(|bytes| self.create(&file, bytes), &file, header, parts, fingerprint)
+        shard_name(self.next.number, serial, self.next.compresses)
+    }
+
+    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(Upload::new(&self.bucket.client, self.bucket.object(file), bytes)?))
     }
 
     fn link(&self, _: u64, _: &Stored) -> bool {
@@ -160,7 +153,7 @@ impl Writer for BucketWriter {
         let Next { number, id, compresses: compressed, .. } = self.next;
         let (epoch, writer, retain) = (self.head.epoch, self.head.writer, contents.manifest.retain);
         let entry = Entry { number, epoch, id, writer, kept: contents.keep, compressed, retain };
-        contents.write_manifest(|bytes| self.create(&entry.manifest_name(), bytes))?;
+        contents.write_manifest(self, &entry.manifest_name())?;
         last_word()?;
         self.head = self.bucket.swap(self.head.clone(), |head| {
             if head.generations.iter().any(|it| it.id == id) {
