@@ -259,7 +259,9 @@ impl Driver for Faulty {
 
     fn release_process(&self) -> Result<()> {
         self.admit("release_process", 0)?;
-        self.inner.release_process().inspect(|()| self.state().released = true)
+        self.inner.release_process()?;
+        self.state().released = true;
+        Ok(())
     }
 
     fn reclaim_process(&self, extra: &[u64]) -> Result<()> {
@@ -267,7 +269,9 @@ impl Driver for Faulty {
         if let Some(device) = (0..extra.len()).find(|&device| extra[device] > self.room(device)) {
             return Err(shortage(device, extra[device]));
         }
-        self.inner.reclaim_process(extra).inspect(|()| self.state().released = false)
+        self.inner.reclaim_process(extra)?;
+        self.state().released = false;
+        Ok(())
     }
 
     fn copy(&self, stream: RawStream, copy: Transfer) -> Result<()> {

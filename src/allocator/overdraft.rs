@@ -26,12 +26,15 @@ impl Inner {
     pub(super) fn allocate_or_overdraw(&self, bytes: u64) -> Grant {
         let own = self.state.lock().own_run().map(|run| (run.purpose, run.report.refusal.is_some()));
         let was_refused = matches!(own, Some((Purpose::Run, true)));
-        if let Some(address) = (!was_refused).then(|| self.allocate(bytes)).flatten() {
+        if !was_refused && let Some(address) = self.allocate(bytes) {
             return Grant::Given(address);
         }
         // What can never fit is refused each time, so the plan for its shape is never used.
         let may_overdraw = matches!(own, Some((Purpose::Run, _))) && bytes <= self.heap.capacity();
-        may_overdraw.then(|| self.overdraw(bytes)).flatten().map_or(Grant::Refused, Grant::Overdrawn)
+        if may_overdraw && let Some(address) = self.overdraw(bytes) {
+            return Grant::Overdrawn(address);
+        }
+        Grant::Refused
     }
 
     /// From the device if the card and `mappedLimit` allow, or else from host memory that the device can reach.

@@ -118,7 +118,7 @@ impl Inner {
             report: Report::default(),
         });
         // Opening a model may wait for the device.
-        let no_capture = matches!(purpose, Purpose::Load { .. }).then(|| CAPTURES.read());
+        let no_capture = if let Purpose::Load { .. } = purpose { Some(CAPTURES.read()) } else { None };
         let outcome = catch_unwind(AssertUnwindSafe(call));
         drop(no_capture);
         // A library that fails halfway may leave work running.
@@ -163,7 +163,7 @@ impl Inner {
             return self.refuse(request, self.heap.no_room(bytes));
         }
         let is_first = run.requests == 1;
-        if let Some(block) = by_own_thread.then(|| run.take_spare(bytes)).flatten() {
+        if by_own_thread && let Some(block) = run.take_spare(bytes) {
             let address = block.address();
             state.blocks.insert(address, block);
             return Some(address);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::engine::{Engine, ScopeState};
-use super::loader::{Loader, Made, ReadJob, Requirements, Wanted, are_remote, make_missing};
+use super::loader::{JobPart, Loader, Made, ReadJob, Requirements, Wanted, are_remote, make_missing};
 use super::options::Control;
 use super::quiesce::{Intent, Quiesced};
 use super::results::ProgressTracker;
@@ -177,14 +177,15 @@ impl<'e> Filling<'_, 'e> {
         quiesced.drain(Intent::Write, control)?;
         for indices in turns.values() {
             let own: Vec<Wanted> = indices.iter().map(|&index| wanted[index]).collect();
-            let part = |&(index, offset, bytes): &(Option<usize>, u64, u64)| {
-                (index.and_then(|index| indices.binary_search(&index).ok()), offset, bytes)
+            let part = |part: &JobPart| JobPart {
+                buffer: part.buffer.and_then(|index| indices.binary_search(&index).ok()),
+                ..*part
             };
             let narrowed = jobs
                 .iter()
                 .map(|job| ReadJob { input: job.input, parts: job.parts.iter().map(part).collect() });
             let jobs: Vec<ReadJob> =
-                narrowed.filter(|job| job.parts.iter().any(|part| part.0.is_some())).collect();
+                narrowed.filter(|job| job.parts.iter().any(|part| part.buffer.is_some())).collect();
             // The application's listener may be called, and has to pass the cut.
             let callback = engine.gate().callback(Caller::current().id, scope.prefix.clone());
             let made = self.retrying(|| make_missing(engine, scope, &own))?;

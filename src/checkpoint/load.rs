@@ -6,7 +6,7 @@ use std::path::Path;
 use super::LoadOptions;
 use super::engine::Engine;
 use super::filling::Filling;
-use super::loader::{JobInput, ReadJob, Wanted};
+use super::loader::{JobInput, JobPart, ReadJob, Wanted};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::memory::{Buffer, Overwriter};
@@ -84,7 +84,11 @@ fn plan(model: &Model, device: usize, floats: Option<DType>) -> (Vec<Wanted<'_>>
                     at
                 });
                 open = Some((began, at + bytes, conversion));
-                let part = (Some(wanted.len()), converted(offset), converted(bytes));
+                let part = JobPart {
+                    buffer: Some(wanted.len()),
+                    offset: converted(offset),
+                    bytes: converted(bytes),
+                };
                 jobs.last_mut().expect("one is open").parts.push(part);
             }
             wanted.push(Wanted { name: &tensor.name, dtype, shape: &tensor.shape, device, address: None });

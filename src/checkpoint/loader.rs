@@ -44,9 +44,17 @@ pub(super) struct Wanted<'a> {
 /// What one thread reads in one go.
 pub(super) struct ReadJob<'a> {
     pub input: JobInput<'a>,
-    /// Back to back in the input: an index into the wanted buffers, an offset in that buffer, and a length.
-    /// A part with no index is passed over.
-    pub parts: Vec<(Option<usize>, u64, u64)>,
+    /// Back to back in the input.
+    pub parts: Vec<JobPart>,
+}
+
+/// A range of one buffer.
+#[derive(Clone, Copy)]
+pub(super) struct JobPart {
+    /// Its index among the wanted buffers. With none, the bytes are read and passed over.
+    pub buffer: Option<usize>,
+    pub offset: u64,
+    pub bytes: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -77,7 +85,7 @@ pub(super) fn are_remote(jobs: &[ReadJob<'_>]) -> bool {
 
 impl ReadJob<'_> {
     pub fn bytes(&self) -> u64 {
-        self.parts.iter().map(|part| part.2).sum()
+        self.parts.iter().map(|part| part.bytes).sum()
     }
 
     /// Reads the job's bytes to the targets, or with none just reads them.
@@ -183,7 +191,7 @@ impl Requirements {
         let (mut regions, mut missing) = (PrefixMap::new(), BTreeMap::<_, u64>::new());
         let has_regions = names.has_regions();
         for ((full, existing), wanted) in found.iter().zip(wanted) {
-            let region = has_regions.then(|| names.region_of(full)).flatten();
+            let region = if has_regions { names.region_of(full) } else { None };
             if existing.is_none() {
                 let sum = missing
                     .entry((wanted.device, region.as_ref().map_or(0, |region| region.id)))
@@ -336,8 +344,8 @@ impl<'a> Loader<'a> {
         Verified { loader: self, staging: StagedWrites::default(), twice: jobs.iter().collect(), tracker }
     }
 
-    fn target(&self, &(index, offset, bytes): &(Option<usize>, u64, u64)) -> Target {
-        match index.map(|index| &self.buffers[index]) {
+    fn target(&self, &JobPart { buffer, offset, bytes }: &JobPart) -> Target {
+        match buffer.map(|index| &self.buffers[index]) {
             Some(buffer) => {
                 Target::new(buffer.device(), Span { address: buffer.span().address + offset, bytes })
             }
@@ -347,8 +355,8 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn is_live(&self, part: &(Option<usize>, u64, u64)) -> bool {
-        part.0.is_some_and(|index| self.is_live[index])
+    fn is_live(&self, part: &JobPart) -> bool {
+        part.buffer.is_some_and(|index| self.is_live[index])
     }
 
     /// Borrows memory for as many whole jobs as there is room for.
@@ -357,7 +365,7 @@ impl<'a> Loader<'a> {
         let needs = |job: &ReadJob<'_>| {
             let mut needs = vec![0u64; devices.len()];
             for part in job.parts.iter().filter(|part| self.is_live(part)) {
-                needs[self.target(part).device] += part.2;
+                needs[self.target(part).device] += part.bytes;
             }
             needs.iter_mut().for_each(|bytes| *bytes = bytes.next_multiple_of(256));
             needs
@@ -373,7 +381,8 @@ impl<'a> Loader<'a> {
                 *staged &= bytes + needs[device] <= room;
                 bytes += if *staged { needs[device] } else { 0 };
             }
-            match (bytes > 0).then(|| TempMemory::borrow(heap, bytes)).transpose()?.flatten() {
+            let temp = if bytes > 0 { TempMemory::borrow(heap, bytes)? } else { None };
+            match temp {
                 Some(temp) => {
                     next[device] = temp.address();
                     temps.push(temp);
@@ -387,16 +396,20 @@ impl<'a> Loader<'a> {
             next.iter_mut().for_each(|address| *address = address.next_multiple_of(256));
             let divert = |part| {
                 let mut target = self.target(part);
-                if self.is_live(part) && part.2 > 0 {
+                if self.is_live(part) && part.bytes > 0 {
                     let from = next[target.device];
-                    copies[target.device].push(Transfer { from, to: target.span.address, bytes: part.2 });
-                    (target.span.address, next[target.device]) = (from, from + part.2);
+                    copies[target.device].push(Transfer { from, to: target.span.address, bytes: part.bytes });
+                    (target.span.address, next[target.device]) = (from, from + part.bytes);
                 }
                 target
             };
             job.parts.iter().map(divert).collect()
         };
-        let targets = jobs.iter().zip(staged).map(|(job, staged)| staged.then(|| place(job))).collect();
+        let targets = jobs
+            .iter()
+            .zip(staged)
+            .map(|(job, staged)| if staged { Some(place(job)) } else { None })
+            .collect();
         Ok(StagedWrites { targets, copies, temps })
     }
 }

@@ -7,14 +7,14 @@ use super::engine::Engine;
 use super::filling::Filling;
 use super::history::{Base, Standing};
 use super::layout::Layout;
-use super::loader::{JobInput, ReadJob, Wanted};
+use super::loader::{JobInput, JobPart, ReadJob, Wanted};
 use super::{RestoreOptions, RestoreResult};
 use crate::compute::KernelSource;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::memory::{Buffer, Overwriter};
 use crate::prefix::check_name;
 use crate::store::contract::Held;
-use crate::store::manifest::{BufferRecord, KernelRecord, Source};
+use crate::store::manifest::{BufferRecord, KernelRecord, PartRecord, Source};
 use crate::store::shard;
 
 impl Engine {
@@ -61,9 +61,10 @@ impl Engine {
             let address = (device == saved.device).then_some(saved.address);
             Wanted { name: &saved.name, dtype: saved.dtype, shape: &saved.shape, device, address }
         });
+        let part = |it: &PartRecord| JobPart { buffer: Some(it.index), offset: it.offset, bytes: it.bytes };
         let jobs = manifest.shards.iter().map(|record| ReadJob {
             input: JobInput::Shard { generation: &*held.files, record },
-            parts: record.parts.iter().map(|part| (Some(part.index), part.offset, part.bytes)).collect(),
+            parts: record.parts.iter().map(part).collect(),
         });
         let (wanted, jobs): (Vec<_>, Vec<_>) = (wanted.collect(), jobs.collect());
         let (wanted, jobs, staging_limit) =

@@ -127,7 +127,7 @@ pub(super) fn mapping_meanwhile<T>(
     let borrow = |heap: &Arc<Heap>| {
         let (bytes, room) = (foreseen(heap.index), TempMemory::room(heap, limit).ok()?);
         let with_padding = (bytes + bytes / 256).min(room);
-        (bytes <= room).then(|| TempMemory::borrow(heap, with_padding).ok().flatten())?
+        if bytes <= room { TempMemory::borrow(heap, with_padding).ok()? } else { None }
     };
     std::thread::scope(|threads| {
         let map = || wanting().filter_map(borrow).collect::<Vec<_>>();
@@ -189,7 +189,7 @@ impl Snapshot {
             temp = temp.filter(|temp| bytes <= limit && suits.contains(&temp.bytes()));
             if temp.is_none() {
                 (offsets, bytes) = arrange(own(), TempMemory::room(heap, limit)?);
-                temp = (bytes > 0).then(|| TempMemory::borrow(heap, bytes)).transpose()?.flatten();
+                temp = if bytes > 0 { TempMemory::borrow(heap, bytes)? } else { None };
             }
             let Some(temp) = temp else { continue };
             let base = temp.address();

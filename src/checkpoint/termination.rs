@@ -51,11 +51,12 @@ impl ArmedCheckpoint {
             engine.await_finals_unless_embedded(&self.scope.prefix);
         }
         let mut last = self.scope.last.lock();
-        let disarmed =
-            matches!(*last, Final::Armed(id, ..) if id == self.id).then(|| std::mem::take(&mut *last));
-        // Its options may hold the application's objects.
-        drop(last);
-        drop(disarmed);
+        if matches!(*last, Final::Armed(id, ..) if id == self.id) {
+            let disarmed = std::mem::take(&mut *last);
+            // Its options may hold the application's objects, whose drops must not run under the lock.
+            drop(last);
+            drop(disarmed);
+        }
     }
 }
 
@@ -183,8 +184,11 @@ impl Engine {
         }
         let mut scopes: Vec<_> = self.scopes.lock().related(prefix).map(|(_, scope)| scope.clone()).collect();
         scopes.retain(|scope| scope.last.lock().has_begun());
-        // A callback could only wait for itself.
-        let Some(Ok(_paused)) = (!scopes.is_empty()).then(|| self.arrive()) else { return Vec::new() };
+        if scopes.is_empty() {
+            return Vec::new();
+        }
+        // This fails inside a callback, which would be waiting for itself.
+        let Ok(_paused) = self.arrive() else { return Vec::new() };
         scopes.iter().filter_map(|scope| scope.await_final()?.err()).collect()
     }
 

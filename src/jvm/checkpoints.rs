@@ -204,7 +204,7 @@ natives! { NativeCheckpoints;
 
     /// Gives up the handle, and with `disarm` the checkpoint too.
     plain fn forgetFinal(handle: u64, disarm: bool) {
-        ARMED.remove(handle).filter(|_| disarm).inspect(|armed| having_waited(|| armed.disarm()));
+        if let Some(armed) = ARMED.remove(handle) && disarm { having_waited(|| armed.disarm()) }
         Ok(())
     }
 

@@ -118,7 +118,10 @@ impl Input for Vec<String> {
     type Raw = Object;
     fn from_java(env: Env, array: Object) -> Result<Self> {
         let string = |index| {
-            env.element(array, index).and_then(|local| env.string(local).inspect(|_| env.delete(local)))
+            let local = env.element(array, index)?;
+            let string = env.string(local)?;
+            env.delete(local);
+            Ok(string)
         };
         (0..env.length(array)?).map(string).collect()
     }

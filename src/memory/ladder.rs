@@ -85,7 +85,7 @@ impl Heap {
             self.drain_lanes(&mut core, true);
         }
         let to_map = self.room_to_map(&core).saturating_sub(core.backing.spare_bytes());
-        (bytes <= self.room_under_limit(&core).min(to_map)).then(|| self.loan(bytes))
+        if bytes <= self.room_under_limit(&core).min(to_map) { Some(self.loan(bytes)) } else { None }
     }
 
     /// With 0, it only has allocations wait for something that is about to be freed.
@@ -156,7 +156,7 @@ impl Heap {
             shared.gate.changes().wait(shared.gate.changes().seen(), Duration::from_millis(1));
             return Ok(());
         }
-        let earlier = || caller.embedded.then(|| shared.ladders.lock().remove(&caller.id)).flatten();
+        let earlier = || if caller.embedded { shared.ladders.lock().remove(&caller.id) } else { None };
         let ladder = own.get_or_insert_with(|| earlier().unwrap_or_else(Ladder::new));
         loop {
             let seen = shared.gate.changes().seen();

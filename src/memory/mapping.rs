@@ -28,7 +28,7 @@ impl Mapping {
     pub fn new(bytes: u64) -> Result<Mapping> {
         // Until its pages are touched a mapping counts for nothing, so two large ones could both find room.
         static LARGE: Mutex<()> = Mutex::new(());
-        let _alone = (bytes >= SHARE).then(|| LARGE.lock());
+        let _alone = if bytes >= SHARE { Some(LARGE.lock()) } else { None };
         static GUARD: Guard = Guard(AtomicU64::new(0));
         GUARD.admit(Mapping::length_for(bytes), available_memory)?;
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PAGE };

@@ -140,7 +140,7 @@ impl Memory {
     pub fn sweep(&self) {
         let dropped = self.shared.host.has_dropped()
             || self.open_heaps().any(|heap| heap.streams.has_retired() || heap.untidy.load(SeqCst));
-        if let Some(_pass) = dropped.then(|| self.shared.gate.try_enter()).flatten() {
+        if dropped && let Some(_pass) = self.shared.gate.try_enter() {
             for heap in self.open_heaps() {
                 heap.streams.sweep();
                 heap.sweep_regions();

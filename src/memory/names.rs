@@ -136,7 +136,9 @@ impl Names {
             );
         }
         state.regions.extend(new_region.map(|new| (prefix.clone(), new())));
-        state.undrained.extend((!drains).then(|| (prefix.clone(), ())));
+        if !drains {
+            state.undrained.insert(prefix.clone(), ());
+        }
         Ok(())
     }
 

@@ -144,7 +144,10 @@ impl Heap {
 
     /// [`Heap::tidy_regions`], as far as it needs no waiting.
     pub(super) fn sweep_regions(&self) {
-        let Some(mut core) = self.untidy.load(SeqCst).then(|| self.core.try_lock()).flatten() else { return };
+        if !self.untidy.load(SeqCst) {
+            return;
+        }
+        let Some(mut core) = self.core.try_lock() else { return };
         self.untidy.store(false, SeqCst);
         self.drain_lanes(&mut core, false);
         match self.tidy_regions(&mut core, false) {

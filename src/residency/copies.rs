@@ -26,6 +26,13 @@ pub(super) struct RegionCopy {
     pub prints: Vec<(Vec<Span>, u128)>,
 }
 
+pub(super) enum EarlierCopy {
+    None,
+    Current,
+    /// Its memory may serve the new one.
+    Stale(Arc<Image>),
+}
+
 pub(super) struct HostCopies {
     memory: Arc<Memory>,
     spill: Option<SpillFolder>,
@@ -57,18 +64,14 @@ impl HostCopies {
         copy.map(|copy| copy.image.clone())
     }
 
-    /// For a region that is leaving: keeps a copy that is current, or else gives up what there is.
-    pub fn take_unless(
-        &self,
-        region: &Region,
-        is_current: impl Fn(&RegionCopy) -> bool,
-    ) -> Result<(), Option<Arc<Image>>> {
-        let copy = self.state.lock().by_region.remove(&region.id).ok_or(None)?;
+    /// For a region that is leaving: keeps the copy from its last eviction if that is current, or else gives it up.
+    pub fn check_earlier(&self, region: &Region, is_current: impl Fn(&RegionCopy) -> bool) -> EarlierCopy {
+        let Some(copy) = self.state.lock().by_region.remove(&region.id) else { return EarlierCopy::None };
         if !is_current(&copy) {
-            return Err(Some(copy.image));
+            return EarlierCopy::Stale(copy.image);
         }
         self.insert(copy);
-        Ok(())
+        EarlierCopy::Current
     }
 
     pub fn insert(&self, copy: RegionCopy) {
@@ -95,13 +98,8 @@ impl HostCopies {
         let suits = |memory: &PinnedMemory| (bytes..=bytes + bytes / 8 + 4096).contains(&memory.span().bytes);
         let mut freed = stale;
         self.pin_or_spill(region.name(), bytes, region.status().last_used, |displaced| {
-            match freed
-                .take()
-                .or(displaced)
-                .and_then(Arc::into_inner)
-                .and_then(Image::into_pinned)
-                .filter(suits)
-            {
+            let unshared = freed.take().or(displaced).and_then(Arc::into_inner);
+            match unshared.and_then(Image::into_pinned).filter(suits) {
                 Some(memory) => Ok(Body::Pinned(memory)),
                 None => check_headroom(bytes).and_then(|()| host.allocate(device, bytes)).map(Body::Pinned),
             }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::spill::SpillFile;
 use crate::backend::{GRANULE, HostFingerprint, Span, Transfer};
-use crate::error::{Result, err};
+use crate::error::{Result, ensure, err};
 use crate::memory::{CachedPinned, Copier, Gather, LONG_PIECE, PinnedMemory, Placement, Target};
 use crate::parallel;
 use crate::store::io::Aligned;
@@ -24,6 +24,13 @@ pub(super) struct Runs {
     /// Each with its device, and its offset in the image.
     all: Vec<(usize, Span, u64)>,
     pub bytes: u64,
+}
+
+/// What one thread moves in one go: ranges of one device that lie back to back in the image, from `start` on.
+struct FileJob {
+    device: usize,
+    start: u64,
+    spans: Vec<Span>,
 }
 
 pub(super) enum Body {
@@ -75,17 +82,17 @@ impl Runs {
         })
     }
 
-    /// The whole image in jobs: each one's device, offset and ranges, none of which crosses a granule.
-    fn jobs(&self) -> Vec<(usize, u64, Vec<Span>)> {
-        let mut jobs: Vec<(usize, u64, Vec<Span>)> = Vec::new();
+    /// The whole image in jobs. No range crosses a granule, so each is either mapped or not.
+    fn jobs(&self) -> Vec<FileJob> {
+        let mut jobs: Vec<FileJob> = Vec::new();
         for &(device, run, start) in &self.all {
             let mut done = 0;
             while done < run.bytes {
                 let (address, offset) = (run.address + done, start + done);
-                if jobs.last().is_none_or(|job| job.0 != device || offset - job.1 == JOB_BYTES) {
-                    jobs.push((device, offset, Vec::new()));
+                if jobs.last().is_none_or(|job| job.device != device || offset - job.start == JOB_BYTES) {
+                    jobs.push(FileJob { device, start: offset, spans: Vec::new() });
                 }
-                let (_, began, spans) = jobs.last_mut().expect("one is open");
+                let FileJob { start: began, spans, .. } = jobs.last_mut().expect("one is open");
                 let bytes =
                     (run.bytes - done).min(GRANULE - address % GRANULE).min(*began + JOB_BYTES - offset);
                 spans.push(Span { address, bytes });
@@ -129,7 +136,7 @@ impl Image {
     }
 
     pub(super) fn is_on_disk(&self) -> bool {
-        matches!(self.body, Body::File(_))
+        self.file().is_some()
     }
 
     pub(super) fn is_pinned(&self) -> bool {
@@ -138,28 +145,32 @@ impl Image {
 
     /// False if its file has gone or been touched.
     pub(super) fn is_intact(&self) -> bool {
-        !matches!(&self.body, Body::File(file) if !file.is_as_written())
+        self.file().is_none_or(SpillFile::is_as_written)
     }
 
     pub(super) fn into_pinned(self) -> Option<PinnedMemory> {
         if let Body::Pinned(memory) = self.body { Some(memory) } else { None }
     }
 
-    fn in_memory(&self) -> Result<&[u8], &SpillFile> {
+    fn file(&self) -> Option<&SpillFile> {
+        if let Body::File(file) = &self.body { Some(file) } else { None }
+    }
+
+    /// Empty if it is on disk.
+    fn in_memory(&self) -> &[u8] {
         match &self.body {
-            Body::Pinned(memory) => Ok(memory.bytes()),
-            Body::Cached(memory) => Ok(memory.bytes()),
-            Body::Ordinary(bytes) => Ok(bytes),
-            Body::File(file) => Err(file),
+            Body::Pinned(memory) => memory.bytes(),
+            Body::Cached(memory) => memory.bytes(),
+            Body::Ordinary(bytes) => bytes,
+            Body::File(_) => &[],
         }
     }
 
-    fn pinned_address(&self) -> Result<u64, Option<&SpillFile>> {
+    fn pinned_address(&self) -> Option<u64> {
         match &self.body {
-            Body::Pinned(memory) => Ok(memory.span().address),
-            Body::Cached(memory) => Ok(memory.span().address),
-            Body::Ordinary(_) => Err(None),
-            Body::File(file) => Err(Some(file)),
+            Body::Pinned(memory) => Some(memory.span().address),
+            Body::Cached(memory) => Some(memory.span().address),
+            Body::Ordinary(_) | Body::File(_) => None,
         }
     }
 
@@ -171,7 +182,7 @@ impl Image {
         copied: OnPiece<'_>,
     ) -> Result<()> {
         copier.finishing(|| match self.pinned_address() {
-            Ok(base) => {
+            Some(base) => {
                 let start = |(device, piece)| {
                     let stream = copier.stream(device)?;
                     for (Span { address, bytes }, offset) in self.runs.within(device, piece) {
@@ -186,16 +197,19 @@ impl Image {
                     end.synchronize().and_then(|()| copied(device, piece))
                 })
             }
-            Err(file) => {
-                if let Some(file) = file {
+            None => {
+                if let Some(file) = self.file() {
                     let writer = file.writer()?;
-                    parallel::map(&self.runs.jobs(), |scratch: &mut Aligned, (device, start, spans)| {
-                        let (bytes, mut offset) = (spans.iter().map(|span| span.bytes).sum(), *start);
-                        copier.drain(Gather { device: *device, spans, bytes }, &mut |block| {
-                            offset += block.len() as u64;
-                            writer.write(offset - block.len() as u64, block, scratch)
-                        })
-                    })?;
+                    parallel::map(
+                        &self.runs.jobs(),
+                        |scratch: &mut Aligned, FileJob { device, start, spans }| {
+                            let (bytes, mut offset) = (spans.iter().map(|span| span.bytes).sum(), *start);
+                            copier.drain(Gather { device: *device, spans, bytes }, &mut |block| {
+                                offset += block.len() as u64;
+                                writer.write(offset - block.len() as u64, block, scratch)
+                            })
+                        },
+                    )?;
                     writer.finish()?;
                 }
                 interleaved(placements).try_for_each(|(device, piece)| copied(device, piece))
@@ -206,7 +220,7 @@ impl Image {
     /// Has `map` back each of the pieces, and fills it while the next is being mapped.
     pub(super) fn copy_in(&self, copier: &Copier, placements: &[Placement], map: OnPiece<'_>) -> Result<()> {
         copier.finishing(|| match self.pinned_address() {
-            Ok(base) => {
+            Some(base) => {
                 let mut in_flight = VecDeque::new();
                 for (device, piece) in interleaved(placements) {
                     let stream = copier.stream(device)?;
@@ -225,8 +239,8 @@ impl Image {
                 }
                 Ok(())
             }
-            Err(None) => Ok(()),
-            Err(Some(file)) => {
+            None => {
+                let Some(file) = self.file() else { return Ok(()) };
                 let reader = file.reader()?;
                 interleaved(placements).try_for_each(|(device, piece)| map(device, piece))?;
                 // The buffers that were closed meanwhile have no pieces.
@@ -237,11 +251,13 @@ impl Image {
                         .and_then(|all| all.get(all.partition_point(|it| it.end() <= span.address)));
                     Target { device, span, skipped: !piece.is_some_and(|piece| piece.overlaps(span)) }
                 };
-                let job = |_: &mut (), (device, start, spans): &(usize, u64, Vec<Span>)| {
+                let job = |_: &mut (), FileJob { device, start, spans }: &FileJob| {
                     let targets: Vec<Target> = spans.iter().map(|&span| target(*device, span)).collect();
                     let mut offset = *start;
                     copier.fill(&targets, &mut |into| {
-                        reader.read(offset, into).inspect(|&count| offset += count as u64)
+                        let count = reader.read(offset, into)?;
+                        offset += count as u64;
+                        Ok(count)
                     })
                 };
                 parallel::map(&self.runs.jobs(), job).map(drop)
@@ -251,13 +267,17 @@ impl Image {
 
     /// The same bytes in `file`.
     pub(super) fn spilled(&self, file: SpillFile) -> Result<Image> {
-        let bytes = self.in_memory().map_err(|_| err!(Internal, "the copy is on disk already"))?;
+        ensure!(!self.is_on_disk(), Internal, "the copy is on disk already");
+        let bytes = self.in_memory();
         let writer = file.writer()?;
-        parallel::map_in_background(&self.runs.jobs(), |scratch: &mut Aligned, (_, start, spans)| {
-            let job = &bytes[*start as usize..][..spans.iter().map(|span| span.bytes as usize).sum()];
-            let mut blocks = (*start..).step_by(LONG_PIECE as usize).zip(job.chunks(LONG_PIECE as usize));
-            blocks.try_for_each(|(offset, block)| writer.write(offset, block, scratch))
-        })?;
+        parallel::map_in_background(
+            &self.runs.jobs(),
+            |scratch: &mut Aligned, FileJob { start, spans, .. }| {
+                let job = &bytes[*start as usize..][..spans.iter().map(|span| span.bytes as usize).sum()];
+                let mut blocks = (*start..).step_by(LONG_PIECE as usize).zip(job.chunks(LONG_PIECE as usize));
+                blocks.try_for_each(|(offset, block)| writer.write(offset, block, scratch))
+            },
+        )?;
         writer.finish()?;
         Ok(Image {
             runs: self.runs.clone(),
@@ -273,7 +293,7 @@ impl Image {
         spans: &[Span],
         sink: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let reader = self.in_memory().err().map(SpillFile::reader).transpose()?;
+        let reader = self.file().map(SpillFile::reader).transpose()?;
         let (mut block, mut block_at) = (Aligned::default(), None);
         for (index, &span) in spans.iter().enumerate().filter(|(_, span)| span.bytes > 0) {
             let held = self.runs.within(device, span).next().filter(|(held, _)| *held == span);
@@ -281,8 +301,8 @@ impl Image {
                 held.ok_or_else(|| err!(Internal, "{span:x?} of device {device} has no copy"))?;
             let end = offset + span.bytes;
             while offset < end {
-                let (piece, start): (&[u8], u64) = match (&reader, self.in_memory()) {
-                    (Some(reader), _) => {
+                let (piece, start): (&[u8], u64) = match &reader {
+                    Some(reader) => {
                         let start = offset - offset % LONG_PIECE;
                         if block_at != Some(start) {
                             reader.read(start, block.at_least(LONG_PIECE as usize))?;
@@ -290,10 +310,9 @@ impl Image {
                         }
                         (&block[..LONG_PIECE as usize], start)
                     }
-                    (None, bytes) => (
-                        &bytes.unwrap_or_default()[offset as usize..end.min(offset + LONG_PIECE) as usize],
-                        offset,
-                    ),
+                    None => {
+                        (&self.in_memory()[offset as usize..end.min(offset + LONG_PIECE) as usize], offset)
+                    }
                 };
                 let until = end.min(start + piece.len() as u64);
                 sink(index, &piece[(offset - start) as usize..(until - start) as usize])?;

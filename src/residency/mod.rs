@@ -34,7 +34,7 @@ pub(crate) use parked::Parked;
 
 use crate::error::{Detail, Error, Result};
 use crate::gate::Backoff;
-use crate::memory::{Memory, Pager, Pin, Queued, Region, ReliefStage, ResidencyStats, Verdict};
+use crate::memory::{Memory, Pager, Pin, Queued, Region, ReliefStage, Residency, ResidencyStats, Verdict};
 use amounts::Amounts;
 use copies::HostCopies;
 use moves::Move;
@@ -67,8 +67,8 @@ struct Book {
     running: usize,
     /// By region: the room that each eviction under way will leave.
     leaving: HashMap<u64, Amounts>,
-    /// By region: whether each wake under way is from disk.
-    arriving: HashMap<u64, bool>,
+    /// By region: where each wake under way is from.
+    arriving: HashMap<u64, Residency>,
     draining: HashMap<u64, Arc<Region>>,
     /// An eviction has left pieces mapped, which a wake may not have taken.
     has_spares: bool,
@@ -83,13 +83,28 @@ struct Book {
     /// The collections asked for since the heaps had counted `leaks`.
     collections: Backoff,
     leaks: u64,
-    paused: bool,
-    closed: bool,
+    mode: Mode,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Mode {
+    #[default]
+    Running,
+    /// For a suspension. No move starts, and requests wait.
+    Paused,
+    /// Every request fails.
+    Closed,
 }
 
 impl Book {
-    fn wakes(&self, from_disk: bool) -> usize {
-        self.arriving.values().filter(|&&other| other == from_disk).count()
+    fn wakes_from(&self, place: Residency) -> usize {
+        self.arriving.values().filter(|&&from| from == place).count()
+    }
+
+    fn set_mode_unless_closed(&mut self, mode: Mode) {
+        if self.mode != Mode::Closed {
+            self.mode = mode;
+        }
     }
 }
 
@@ -180,7 +195,8 @@ impl RegionPager {
             let mut book = self.book.lock();
             self.summoned.store(false, SeqCst);
             let changed = self.plan(&mut book);
-            let (next, more, closed) = (book.moves.pop_front(), !book.moves.is_empty(), book.closed);
+            let (next, more, closed) =
+                (book.moves.pop_front(), !book.moves.is_empty(), book.mode == Mode::Closed);
             book.running += usize::from(next.is_some());
             drop(book);
             if more {
@@ -227,7 +243,7 @@ impl RegionPager {
     /// Starts no more moves, and waits for those under way.
     fn pause(&self) {
         let mut book = self.book.lock();
-        book.paused = true;
+        book.set_mode_unless_closed(Mode::Paused);
         book.draining.drain().for_each(|(_, region)| region.set_draining(false));
         while let Some(next) = book.moves.pop_front() {
             book.running += 1;
@@ -237,13 +253,13 @@ impl RegionPager {
     }
 
     fn unpause(&self) {
-        self.book.lock().paused = false;
+        self.book.lock().set_mode_unless_closed(Mode::Running);
         self.tick();
     }
 
     /// Fails every request, and gives up the copies. The gate is closed.
     pub fn close(&self) {
-        self.book.lock().closed = true;
+        self.book.lock().mode = Mode::Closed;
         self.pause();
         self.work();
         self.idle_workers.1.notify_all();

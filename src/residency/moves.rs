@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::copies::RegionCopy;
+use super::copies::{EarlierCopy, RegionCopy};
 use super::image::Runs;
 use super::{Book, Failure, Image, RegionPager};
 use crate::backend::Span;
@@ -94,9 +94,10 @@ impl RegionPager {
         let prints: Vec<(Vec<Span>, u128)> = exposed.map(print).collect::<Result<_>>()?;
         let is_current =
             |copy: &RegionCopy| !departure.dirty && copy.prints == prints && copy.image.is_intact();
-        let stale = match self.copies.take_unless(region, is_current) {
-            Ok(()) => return Ok(0),
-            Err(stale) => stale,
+        let stale = match self.copies.check_earlier(region, is_current) {
+            EarlierCopy::Current => return Ok(0),
+            EarlierCopy::Stale(image) => Some(image),
+            EarlierCopy::None => None,
         };
         let runs = Runs::of(placements);
         let body = self.copies.place(region, &runs, stale)?;

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::amounts::Amounts;
 use super::figures::Figures;
 use super::moves::Move;
-use super::{Book, RegionPager};
+use super::{Book, Mode, RegionPager};
 use crate::error::{Detail, Error, ErrorKind, Result, err};
 use crate::memory::{
     Goal, Heap, Phase, Queued, Readiness, Region, RequestTerms, Residency, Transit, Verdict,
@@ -48,9 +48,17 @@ pub(super) struct Round<'a> {
     pub trusts_memory: bool,
     /// An earlier request has set room aside.
     pub has_first: bool,
-    /// Spare pieces are about to be used, or else have to go so that the driver has their memory.
-    keeps_spares: bool,
-    frees_spares: bool,
+    spares: Spares,
+}
+
+/// What becomes of the pieces that evictions have left mapped. Each outranks those before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Spares {
+    Unwanted,
+    /// A wake is about to take them over.
+    Wanted,
+    /// Someone needs the driver to have their memory back.
+    MustGo,
 }
 
 impl RegionPager {
@@ -58,7 +66,7 @@ impl RegionPager {
     pub(super) fn plan(&self, book: &mut Book) -> Vec<Waker> {
         let shared = &self.memory.shared;
         let queue = in_order(shared.requests.queued());
-        if book.paused && !book.closed {
+        if book.mode == Mode::Paused {
             if !queue.is_empty() {
                 shared.gate.demand();
             }
@@ -69,7 +77,7 @@ impl RegionPager {
         book.postponed.retain(|_, since| since.elapsed() < POSTPONED_FOR);
         let (needed, claimed, doomed) = Default::default();
         let trusts_memory = book.failures.is_empty() && !queue.iter().any(|request| request.terms.distrusts);
-        let in_line = [false, true].map(|from_disk| book.wakes(from_disk));
+        let in_line = [Residency::Host, Residency::Disk].map(|place| book.wakes_from(place));
         let mut round = Round {
             pager: self,
             book,
@@ -80,8 +88,7 @@ impl RegionPager {
             doomed,
             contended: false,
             has_first: false,
-            keeps_spares: false,
-            frees_spares: false,
+            spares: Spares::Unwanted,
         };
         let mut figures = None;
         let judge =
@@ -218,14 +225,18 @@ impl<'a> Round<'a> {
                 let verdict = self.wait_for_room(request, figures, &need, &wanted, &absent)?;
                 if matches!(verdict, Verdict::Waiting) {
                     self.claimed.extend(absent.iter().map(|region| region.id));
-                    self.keeps_spares |= !absent.is_empty();
+                    if !absent.is_empty() {
+                        self.spares = self.spares.max(Spares::Wanted);
+                    }
                 }
                 self.contended = true;
                 return Ok(verdict);
             }
             figures.now -= &need;
             figures.soon -= &need;
-            self.frees_spares |= terms.goal == Goal::Call && absent.is_empty();
+            if terms.goal == Goal::Call && absent.is_empty() {
+                self.spares = Spares::MustGo;
+            }
         }
         self.claimed.extend(absent.iter().map(|region| region.id));
         if moving || !absent.is_empty() {
@@ -280,7 +291,9 @@ impl<'a> Round<'a> {
                 busy = Some(region);
             }
         }
-        self.frees_spares |= gone;
+        if gone {
+            self.spares = Spares::MustGo;
+        }
         match busy {
             _ if gone => Ok(Verdict::Met),
             Some(region) => {
@@ -316,15 +329,15 @@ impl<'a> Round<'a> {
 
     /// Starts a wake for which there is room, unless enough are under way.
     fn wake(&mut self, region: &Arc<Region>) {
-        self.keeps_spares = true;
-        let from_disk = is_on_disk(region);
-        if self.book.wakes(from_disk) >= WAKES * self.devices() {
+        self.spares = self.spares.max(Spares::Wanted);
+        let from = if is_on_disk(region) { Residency::Disk } else { Residency::Host };
+        if self.book.wakes_from(from) >= WAKES * self.devices() {
             return;
         }
         let mut transits = self.pager.transits(region);
         if Transit::admit(&mut transits, region, false) {
             self.pager.roster.arrive(region);
-            self.book.arriving.insert(region.id, from_disk);
+            self.book.arriving.insert(region.id, from);
             self.book.moves.push_back(Move::Wake(region.clone(), transits));
         } else {
             // An allocation has taken the room since it was measured.
@@ -341,8 +354,8 @@ impl<'a> Round<'a> {
         doomed.retain(|_, region| region.status().phase == Phase::Draining);
         book.draining = doomed;
         pager.memory.shared.requests.set_contended(self.contended);
-        let unused = !self.keeps_spares && book.arriving.is_empty();
-        if book.has_spares && !book.closed && (self.frees_spares || unused) {
+        let unused = self.spares == Spares::Unwanted && book.arriving.is_empty();
+        if book.has_spares && book.mode != Mode::Closed && (self.spares == Spares::MustGo || unused) {
             let dropped = pager.memory.open_heaps().try_for_each(|heap| heap.drop_spares());
             book.has_spares = dropped
                 .inspect_err(|error| log::debug!("an evicted scope's memory stays mapped: {error}"))

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result, ensure, err};
 use crate::gate::fresh_id;
 use crate::memory::LONG_PIECE;
-use crate::store::fs::{self, Access, Failure, File, Lock};
+use crate::store::fs::{self, Access, Failure, File, Links, Lock, LockKind};
 use crate::store::io::{Aligned, BLOCK};
 
 const FOLDER: &str = "ctxpool-spill-";
@@ -65,7 +65,7 @@ impl SpillFolder {
                 let path = root.join(name);
                 let is_folder = fs::stat(&path).is_ok_and(|entry| entry.is_dir());
                 if let (true, Ok(Some(_dead))) =
-                    (is_folder, File::open_dir(&path).and_then(|it| it.try_lock(true)))
+                    (is_folder, File::open_dir(&path).and_then(|it| it.try_lock(LockKind::Exclusive)))
                 {
                     remove_folder(&path);
                 }
@@ -124,7 +124,7 @@ impl OwnFolder {
             fs::create_dirs(&path, Access::Owner)?;
             // Until it is locked, a process that is starting can take it for debris.
             let Some(folder) = fs::if_present(File::open_dir(&path))? else { continue };
-            match folder.try_lock(true) {
+            match folder.try_lock(LockKind::Exclusive) {
                 Ok(None) => {}
                 lock if fs::stat(&path).is_ok() => {
                     return Ok(Arc::new(OwnFolder { path, _lock: lock.ok().flatten() }));
@@ -150,7 +150,7 @@ impl SpillFile {
     }
 
     pub fn reader(&self) -> Result<OpenSpillFile<'_>> {
-        let (file, _) = File::open(&self.path, false).map_err(|failure| self.unreadable(failure))?;
+        let (file, _) = File::open(&self.path, Links::Refuse).map_err(|failure| self.unreadable(failure))?;
         file.go_direct();
         Ok(OpenSpillFile { spill: self, file })
     }

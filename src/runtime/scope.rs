@@ -119,7 +119,7 @@ impl Scope {
         let prefix = format!("{}/", self.full_name(name)?);
         let is_open = !self.core.scopes.under(&prefix).is_empty();
         let exists = is_open || self.core.memory.shared.names.first_under(&prefix).is_some();
-        exists.then(|| self.scope(name)).transpose()
+        if exists { self.scope(name).map(Some) } else { Ok(None) }
     }
 
     /// A new named buffer of zeros, which belongs to this scope until either is closed.

@@ -10,12 +10,12 @@
 use std::path::Path;
 
 use super::directory::LOCK;
-use super::fs::File;
+use super::fs::{File, Links};
 use super::manifest::Id;
 
 /// The writer that last claimed a folder, if that can be read.
 pub(crate) fn claimant(root: &Path) -> Option<Id> {
     let mut digits = [0; 32];
-    File::open(&root.join(LOCK), false).and_then(|(file, _)| file.read(&mut digits, 32, 0)).ok()?;
+    File::open(&root.join(LOCK), Links::Refuse).and_then(|(file, _)| file.read(&mut digits, 32, 0)).ok()?;
     Id::from_str_radix(str::from_utf8(&digits).ok()?, 16).ok()
 }

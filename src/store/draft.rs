@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::directory::{MANIFEST, is_shard_name};
-use super::fs::{self, Access, File, Lock};
+use super::fs::{self, Access, File, Lock, LockKind};
 use super::typed::check_is_local;
 use crate::error::{Result, ensure, err};
 
@@ -43,13 +43,13 @@ pub(crate) fn replace(
 /// Removes what killed exports to one path have left, as far as it can. Exports share a lock on their folder,
 /// which this returns, so drafts are known to be dead only when nobody holds it.
 fn clear_drafts(folder: &Path, stem: &str) -> Option<Lock> {
-    let lock = |exclusive| File::open_dir(folder).and_then(|folder| folder.try_lock(exclusive)).ok();
-    if let Some(_alone) = lock(true)? {
+    let lock = |kind| File::open_dir(folder).and_then(|folder| folder.try_lock(kind)).ok();
+    if let Some(_alone) = lock(LockKind::Exclusive)? {
         let names = fs::list(folder).unwrap_or_default();
         names.iter().filter(|it| it.starts_with(stem)).for_each(|it| _ = fs::remove_file(&folder.join(it)));
     }
     for _ in 0..200 {
-        match lock(false)? {
+        match lock(LockKind::Shared)? {
             None => std::thread::sleep(Duration::from_millis(5)),
             shared => return shared,
         }

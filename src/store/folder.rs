@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::claim::claimant;
 use super::contract::{Committed, Held, Input, Shards, Store, Wait, Writer, no_such_generation};
 use super::directory::{KEEP, MANIFEST, RELEASED, committed, generation_path, mark_damaged};
-use super::fs::{self, Access, File, Lock, Outcome, if_present};
+use super::fs::{self, Access, File, Links, Lock, LockKind, Outcome, if_present};
 use super::inspect::{Generation, summarise_or_blame};
 use super::manifest::{Id, Manifest};
 use super::shard::Stamp;
@@ -41,7 +41,7 @@ impl Store for Folder<'_> {
             let root = fs::canonical(self.0)?;
             let path = generation_path(&root, number);
             let Some(directory) = if_present(File::open_dir(&path))? else { continue };
-            let lock = match directory.try_lock(false) {
+            let lock = match directory.try_lock(LockKind::Shared) {
                 Ok(None) => {
                     std::thread::sleep(std::time::Duration::from_millis(5));
                     continue;
@@ -125,7 +125,7 @@ impl Shards for GenerationFolder {
     }
 
     fn open(&self, file: &str) -> Outcome<(Box<dyn Input>, Stamp)> {
-        let (file, metadata) = File::open(&self.path_of(file), false)?;
+        let (file, metadata) = File::open(&self.path_of(file), Links::Refuse)?;
         Ok((super::tmpfs::input(file, 0..metadata.len(), true), Stamp::of(&metadata)))
     }
 

@@ -163,6 +163,19 @@ pub(crate) fn free_space(path: &Path) -> Outcome<u64> {
     })
 }
 
+/// What opening a symbolic link does.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Links {
+    Follow,
+    Refuse,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LockKind {
+    Shared,
+    Exclusive,
+}
+
 /// An open file or directory.
 #[derive(Debug)]
 pub(crate) struct File {
@@ -192,8 +205,8 @@ impl File {
     }
 
     /// Opens a regular file to read. Anything else is refused rather than waited for, as a pipe would be.
-    pub fn open(path: &Path, follow_link: bool) -> Outcome<(File, Metadata)> {
-        let flags = libc::O_NONBLOCK | if follow_link { 0 } else { libc::O_NOFOLLOW };
+    pub fn open(path: &Path, links: Links) -> Outcome<(File, Metadata)> {
+        let flags = libc::O_NONBLOCK | if links == Links::Follow { 0 } else { libc::O_NOFOLLOW };
         let file = Self::with("open", path, OpenOptions::new().read(true).custom_flags(flags))?;
         let metadata = attempt("open", path, || match file.inner.metadata()? {
             metadata if metadata.is_file() => Ok(metadata),
@@ -283,9 +296,13 @@ impl File {
     }
 
     /// Takes an advisory lock, or gives `None` if someone holds one that conflicts.
-    pub fn try_lock(self, exclusive: bool) -> Outcome<Option<Lock>> {
+    pub fn try_lock(self, kind: LockKind) -> Outcome<Option<Lock>> {
         let taken = attempt("lock", &self.path, || {
-            match if exclusive { self.inner.try_lock() } else { self.inner.try_lock_shared() } {
+            match if kind == LockKind::Exclusive {
+                self.inner.try_lock()
+            } else {
+                self.inner.try_lock_shared()
+            } {
                 Ok(()) => Ok(true),
                 Err(TryLockError::WouldBlock) => Ok(false),
                 Err(TryLockError::Error(error)) => Err(error),

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
 use super::contract::Sink;
-use super::fs::{Access, File, Outcome};
+use super::fs::{Access, File, Links, Outcome};
 use super::shard::Stamp;
 use crate::error::{Bytes, Result, ensure};
 
@@ -141,8 +141,8 @@ impl Sink for Output {
 }
 
 /// Reads a whole file, unless it is longer than `limit`.
-pub(crate) fn read_bounded(path: &Path, follow_link: bool, limit: u64) -> Result<Vec<u8>> {
-    let (file, metadata) = File::open(path, follow_link)?;
+pub(crate) fn read_bounded(path: &Path, links: Links, limit: u64) -> Result<Vec<u8>> {
+    let (file, metadata) = File::open(path, links)?;
     let bytes = metadata.len();
     ensure!(
         bytes <= limit,

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::contract::{Contents, Writer};
 use super::directory::{COMPRESSED, is_shard_name};
 use super::frame;
-use super::fs::File;
+use super::fs::{File, Links};
 use super::io::{BLOCK, read_bounded};
 use super::metadata::ByScope;
 use super::safetensors::MAX_HEADER_BYTES;
@@ -244,7 +244,7 @@ impl Manifest {
     /// The identity that a manifest claims, from its first line alone. `None` if that is of no known format.
     pub fn read_id(path: &Path) -> Result<Option<Id>> {
         let mut line = [0; ID_FROM + 32];
-        match File::open(path, false).and_then(|(file, _)| file.read(&mut line, ID_FROM + 32, 0)) {
+        match File::open(path, Links::Refuse).and_then(|(file, _)| file.read(&mut line, ID_FROM + 32, 0)) {
             Err(failure) if failure.is_damage() => return Ok(None),
             other => other?,
         }
@@ -253,7 +253,7 @@ impl Manifest {
     }
 
     pub fn read(path: &Path) -> Result<Manifest> {
-        Self::from_text(path, &read_bounded(path, false, MAX_MANIFEST_BYTES)?)
+        Self::from_text(path, &read_bounded(path, Links::Refuse, MAX_MANIFEST_BYTES)?)
     }
 
     pub(super) fn from_text(path: &Path, text: &[u8]) -> Result<Manifest> {

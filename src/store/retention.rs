@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::directory::{DAMAGED, KEEP, MANIFEST, RELEASED, TRASH, generation_path, is_ours, is_shard_name};
-use super::fs::{self, File, Outcome, if_present};
+use super::fs::{self, File, LockKind, Outcome, if_present};
 use super::in_place;
 use super::manifest::Manifest;
 use super::writer::FolderWriter;
@@ -59,7 +59,7 @@ impl FolderWriter {
             return Ok(true);
         }
         // A reader holds a shared lock. Where directories cannot be locked, there is no telling.
-        let lock = File::open_dir(&path)?.try_lock(true);
+        let lock = File::open_dir(&path)?.try_lock(LockKind::Exclusive);
         if matches!(lock, Ok(None)) {
             return Ok(false);
         }

@@ -106,13 +106,14 @@ impl MappedRange {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::fs::Links;
 
     #[test]
     fn a_mapped_file_is_read_at_any_offset_and_one_that_is_truncated_is_an_error() {
         let mut made = tempfile::NamedTempFile::new().unwrap();
         let content: Vec<u8> = (0..5 << 20).map(|at: u32| (at % 251) as u8).collect();
         std::io::Write::write_all(&mut made, &content).unwrap();
-        let (file, start) = (File::open(made.path(), false).unwrap().0, (3 << 20) + 5);
+        let (file, start) = (File::open(made.path(), Links::Refuse).unwrap().0, (3 << 20) + 5);
         let (mapping, mut into) = (MappedRange::new(&file, start..5 << 20).unwrap(), vec![0; 1 << 20]);
         assert!(mapping.copy(start, &mut into) && into == content[start as usize..][..1 << 20]);
 

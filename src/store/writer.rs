@@ -10,7 +10,7 @@ use super::directory::{
     shard_name, shard_prefix,
 };
 use super::folder::GenerationFolder;
-use super::fs::{self, Access, File, Lock};
+use super::fs::{self, Access, File, Lock, LockKind};
 use super::in_place;
 use super::io::{Aligned, Output};
 use super::manifest::{Id, Manifest, ShardRecord};
@@ -50,7 +50,7 @@ impl FolderWriter {
         fs::create_dirs(root, access)?;
         let root = fs::canonical(root)?;
         let lock = loop {
-            match File::touch(&root.join(LOCK), access).and_then(|file| file.try_lock(true)) {
+            match File::touch(&root.join(LOCK), access).and_then(|file| file.try_lock(LockKind::Exclusive)) {
                 Ok(Some(lock)) => break Some(lock),
                 Ok(None) if wait(&root)? => {}
                 Ok(None) => {

@@ -151,7 +151,9 @@ impl Card {
             && let Ok(cu) = self.bind(poison, device)
         {
             let retained = Retained { card: self, context: self.context.swap(null_mut(), Ordering::AcqRel) };
-            self.opened.write().take().inspect(|opened| opened.destroy(&cu));
+            if let Some(opened) = self.opened.write().take() {
+                opened.destroy(&cu);
+            }
             drop(cu);
             drop(retained);
         }

@@ -97,7 +97,9 @@ unsafe fn multiply<T: RealField + Copy>(gemm: &Gemm) {
         let c = MatMut::from_raw_parts_mut(gemm.c.address as *mut T, m, n, stride as isize, 1);
         let accumulate = if gemm.beta == 0.0 { Accum::Replace } else { Accum::Add };
         matmul(c, accumulate, view(gemm.a, m, k), view(gemm.b, k, n), from_f64(gemm.alpha), Par::Seq);
-        gemm.epilogue().inspect(|job| map_floats(job));
+        if let Some(job) = gemm.epilogue() {
+            map_floats(&job);
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use self::Direction::{FromDevice, ToDevice};
 use super::together;
 use crate::backend::{Span, Transfer};
 use crate::context::{HostSink, HostSource};
@@ -84,6 +85,13 @@ pub(super) struct Block {
     pub pitch: u64,
 }
 
+/// Which way a copy goes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    ToDevice,
+    FromDevice,
+}
+
 /// One device's way to a matrix.
 pub(super) struct Access<'a> {
     matrix: Matrix<'a>,
@@ -107,16 +115,19 @@ impl<'a> Access<'a> {
     }
 
     /// Enqueues a copy of a block to the device or from it. It may wait for some or all of that.
-    pub fn copy(&self, stream: &Arc<Stream>, block: &Block, upload: bool) -> Result<()> {
+    pub fn copy(&self, stream: &Arc<Stream>, block: &Block, direction: Direction) -> Result<()> {
         if block.rows.is_empty() || block.bytes.is_empty() {
             return Ok(());
         }
         if self.relay.is_none() && matches!(self.matrix, Matrix::Pinned(_) | Matrix::Device(_)) {
-            return copy_rows(stream, block, self.in_matrix(block), (block.address, block.pitch), upload);
+            return copy_rows(stream, block, self.in_matrix(block), (block.address, block.pitch), direction);
         }
         let (next, count) = (AtomicU64::new(0), block.piece_count());
         let pieces = || std::iter::from_fn(|| block.piece(next.fetch_add(1, Relaxed)));
-        let work = || if upload { self.stage_in(stream, pieces()) } else { self.stage_out(stream, pieces()) };
+        let work = || match direction {
+            ToDevice => self.stage_in(stream, pieces()),
+            FromDevice => self.stage_out(stream, pieces()),
+        };
         let helper = || match self.matrix {
             Matrix::Source(source) => source.on_helper(&work),
             Matrix::Sink(sink) => sink.on_helper(&work),
@@ -147,14 +158,14 @@ impl<'a> Access<'a> {
         for piece in pieces {
             let mut chunk = self.chunk(&piece)?;
             match (&self.relay, self.matrix) {
-                (Some(relay), _) => through(&mut chunk, relay, &piece, self.in_matrix(&piece), false)?,
+                (Some(relay), _) => through(&mut chunk, relay, &piece, self.in_matrix(&piece), FromDevice)?,
                 (None, Matrix::Source(source)) => {
                     self.runs(&piece, chunk.bytes()?)
                         .try_for_each(|(offset, run)| source.read(offset, run))?;
                 }
                 _ => return Err(err!(Internal, "the matrix cannot be read")),
             }
-            through(&mut chunk, stream, &piece, (piece.address, piece.pitch), true)?;
+            through(&mut chunk, stream, &piece, (piece.address, piece.pitch), ToDevice)?;
         }
         Ok(())
     }
@@ -162,9 +173,9 @@ impl<'a> Access<'a> {
     fn stage_out(&self, stream: &Arc<Stream>, pieces: impl Iterator<Item = Block>) -> Result<()> {
         for piece in pieces {
             let mut chunk = self.chunk(&piece)?;
-            through(&mut chunk, stream, &piece, (piece.address, piece.pitch), false)?;
+            through(&mut chunk, stream, &piece, (piece.address, piece.pitch), FromDevice)?;
             match (&self.relay, self.matrix) {
-                (Some(relay), _) => through(&mut chunk, relay, &piece, self.in_matrix(&piece), true)?,
+                (Some(relay), _) => through(&mut chunk, relay, &piece, self.in_matrix(&piece), ToDevice)?,
                 (None, Matrix::Sink(sink)) => {
                     self.runs(&piece, chunk.bytes()?)
                         .try_for_each(|(offset, run)| sink.write(offset, run))?;
@@ -182,20 +193,21 @@ fn through(
     stream: &Arc<Stream>,
     piece: &Block,
     place: (u64, u64),
-    send: bool,
+    direction: Direction,
 ) -> Result<()> {
-    chunk.copy_with(stream, |packed| copy_rows(stream, piece, (packed, piece.width()), place, send))
+    chunk.copy_with(stream, |packed| copy_rows(stream, piece, (packed, piece.width()), place, direction))
 }
 
-/// Copies a block's worth from `outer` to `inner`, or back. Each is an address and a pitch.
+/// Copies as many rows and bytes as `block` has. Each side is an address and a pitch.
 fn copy_rows(
     stream: &Stream,
     block: &Block,
-    outer: (u64, u64),
-    inner: (u64, u64),
-    inwards: bool,
+    outside: (u64, u64),
+    on_device: (u64, u64),
+    direction: Direction,
 ) -> Result<()> {
-    let ((from, from_pitch), (to, to_pitch)) = if inwards { (outer, inner) } else { (inner, outer) };
+    let ((from, from_pitch), (to, to_pitch)) =
+        if direction == ToDevice { (outside, on_device) } else { (on_device, outside) };
     let first = Transfer { from, to, bytes: block.width() };
     stream.driver().copy_rows(stream.raw(), first, block.height(), from_pitch, to_pitch)
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::matrix::{Access, Block};
+use super::matrix::{Access, Block, Direction};
 use super::tiling::{Tiling, steps, tiles};
 use super::{Share, join, spawn};
 use crate::backend::{Gemm, Operand, Span};
@@ -103,7 +103,7 @@ impl<'a> Pipeline<'a> {
             match output {
                 Output::Panel(computed, block) => {
                     computed.synchronize()?;
-                    self.matrices[C].copy(download, &block, false)?;
+                    self.matrices[C].copy(download, &block, Direction::FromDevice)?;
                 }
                 Output::TileEnds => {
                     download.synchronize()?;
@@ -219,7 +219,7 @@ impl Feeder<'_> {
             return Ok(());
         }
         wanted.try_for_each(|&(_, matrix, part)| {
-            self.pipeline.matrices[matrix].copy(stream, &self.locate(matrix, part), true)
+            self.pipeline.matrices[matrix].copy(stream, &self.locate(matrix, part), Direction::ToDevice)
         })?;
         stream.synchronize()
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::error::Result;
 use crate::store::contract::Input;
-use crate::store::fs::{self, File, Outcome};
+use crate::store::fs::{self, File, Links, Outcome};
 use crate::store::io::read_bounded;
 use crate::store::shard::Stamp;
 use crate::store::typed::check_is_local;
@@ -50,11 +50,11 @@ impl Source for Files {
     }
 
     fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>> {
-        read_bounded(path, true, limit)
+        read_bounded(path, Links::Follow, limit)
     }
 
     fn open(&self, path: &Path) -> Result<Box<dyn Version>> {
-        let (file, found) = File::open(path, true)?;
+        let (file, found) = File::open(path, Links::Follow)?;
         Ok(Box::new(OpenFile { file, inode: found.ino(), stamp: Stamp::of(&found) }))
     }
 }
