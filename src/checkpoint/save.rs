@@ -10,7 +10,7 @@ use super::history::Base;
 use super::layout::{Layout, ShardState};
 use super::options::{RETAINED, Requester};
 use super::overlap::{Check, Overlap};
-use super::quiesce::Intent;
+use super::quiesce::{Intent, Quiesced};
 use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, copy_if_small, fingerprints, mapping_meanwhile};
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier};
@@ -18,7 +18,7 @@ use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier
 use crate::compute::KernelSource;
 use crate::error::{Detail, Result, catch_panic, ensure, err};
 use crate::gate::ScopeLock;
-use crate::memory::{Copier, Exposure};
+use crate::memory::{Copier, Exposure, TempMemory};
 use crate::parallel;
 use crate::store::contract::{Contents, Writer};
 use crate::store::io::Aligned;
@@ -126,6 +126,42 @@ pub(super) fn completing(
     }
 }
 
+/// Fingerprints the buffers, and returns the slots that have to be written. Meanwhile it borrows device memory for
+/// their snapshot, by a guess: the slots with no file, and as much again as changed last time, or at first everything.
+fn find_changes(
+    engine: &Engine,
+    scope: &ScopeState,
+    quiesced: &Quiesced,
+    layout: &mut Layout,
+    options: &CheckpointOptions,
+) -> Result<(Vec<usize>, Vec<TempMemory>)> {
+    let devices = engine.memory.devices.len();
+    let on_device = |slot: &ShardState| quiesced.image_of(slot.shard.group()).is_none();
+    let unsaved = |layout: &Layout| {
+        layout.bytes_by_device(devices, |slot| {
+            on_device(slot) && (!options.incremental || slot.stored.is_none())
+        })
+    };
+    let (certain, all) = (unsaved(layout), layout.bytes_by_device(devices, on_device));
+    let likely = scope.history.lock().changed_bytes.clone();
+    let foreseen =
+        |device: usize| likely.get(device).map_or(all[device], |it| all[device].min(certain[device] + it));
+    let (prints, temps) = mapping_meanwhile(engine, quiesced, foreseen, options.device_limit, || {
+        fingerprints(engine, quiesced, layout)
+    });
+    layout.update(prints?);
+    if certain != all {
+        let found = unsaved(layout).into_iter().zip(&certain).map(|(now, it)| now.saturating_sub(*it));
+        scope.history.lock().changed_bytes = found.collect();
+    }
+    let mut changed = Vec::new();
+    for (index, slot) in layout.slots.iter_mut().enumerate() {
+        slot.stored.take_if(|_| !options.incremental);
+        changed.extend(slot.stored.is_none().then_some(index));
+    }
+    Ok((changed, temps))
+}
+
 impl Save {
     /// Everything up to the point where work can go on.
     fn start(
@@ -186,36 +222,11 @@ impl Save {
         let manifest =
             Manifest { id, writer: scope.id, generation, retain, state, metadata, ..engine.describe(prefix) };
 
-        // What has no file must be copied. As much again as changed last time probably will be, or at first all.
-        let devices = engine.memory.devices.len();
         copy_if_small(engine, &mut quiesced, &buffer_list, options)?;
-        let on_device = |slot: &ShardState| quiesced.image_of(slot.shard.group()).is_none();
-        let unsaved = |layout: &Layout| {
-            layout.bytes_by_device(devices, |slot| {
-                on_device(slot) && (!options.incremental || slot.stored.is_none())
-            })
-        };
-        let (certain, all) = (unsaved(&base.layout), base.layout.bytes_by_device(devices, on_device));
-        let likely = scope.history.lock().changed_bytes.clone();
-        let foreseen = |device: usize| {
-            likely.get(device).map_or(all[device], |it| all[device].min(certain[device] + it))
-        };
         let still = asked.elapsed();
-        let (prints, temps) = mapping_meanwhile(engine, &quiesced, foreseen, options.device_limit, || {
-            fingerprints(engine, &quiesced, &base.layout)
-        });
-        base.layout.update(prints?);
+        let (changed, temps) = find_changes(engine, scope, &quiesced, &mut base.layout, options)?;
         let compared = asked.elapsed();
-        if certain != all {
-            let found =
-                unsaved(&base.layout).into_iter().zip(&certain).map(|(now, it)| now.saturating_sub(*it));
-            scope.history.lock().changed_bytes = found.collect();
-        }
-        let mut changed = Vec::new();
-        for (index, slot) in base.layout.slots.iter_mut().enumerate() {
-            slot.stored.take_if(|_| !options.incremental);
-            changed.extend(slot.stored.is_none().then_some(index));
-        }
+
         let gathers: Vec<_> = changed.iter().map(|&index| base.layout.slots[index].shard.gather()).collect();
         let groups = changed.iter().map(|&index| base.layout.slots[index].shard.group());
         let mut snapshot = Snapshot::plan(engine, &quiesced, &gathers, groups, temps, options)?;

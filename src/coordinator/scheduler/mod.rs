@@ -5,46 +5,31 @@
 //! is already looking, and a worker that finishes a task wakes nobody: it is about to look itself. If the
 //! future's callbacks detain it, the next [`Scheduler::review`] sends another.
 //!
-//! No worker waits for the gate. A task that the gate holds is set aside, so that it cannot keep a slot from
-//! one whose submitter the cut is waiting for.
-//!
-//! A draining cut lets a task start if one of its *sponsors* holds a lease, since that one may be waiting for it.
-//! What a worker submits, from a body or from a future's callbacks, continues the line of the worker's task, and
-//! has that line's sponsors too. Once the cut is held no task starts, whoever asks: it would run on past the
-//! callback that wanted it, into the snapshot. A callback that waits for such a task is refused where that can be
-//! seen. Where it cannot, the callback comes to count as stuck, and the held tasks fail, which frees it.
+//! A task that has a slot may still be refused its lease. That is the business of [`leasing`].
+
+mod leasing;
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use self::leasing::{HeldGroup, HeldTasks};
 use super::graph::{Graph, Lineage, Node, Terms};
-use super::placement::{Load, MOST_RUNNING, Placement, Rank};
+use super::placement::{Load, Placement, Rank};
 use super::task::Job;
 use crate::context::Reading;
-use crate::error::{Error, ErrorKind, Result, ensure, err};
-use crate::gate::{Caller, Gate, Holding, LeaseSource, Touch};
-use crate::memory::{Goal, Need, Regions, RequestTerms, RoomRequest, Verdict, no_such_device};
-use crate::pool::{Pool, Request, Token};
+use crate::error::{Error, Result};
+use crate::gate::{Caller, Gate, Holding, LeaseSource};
+use crate::memory::no_such_device;
+use crate::pool::{Pool, Token};
 
 /// How long a worker with nothing to do stays awake, and then how long it stays at all.
 const SPIN: Duration = Duration::from_micros(50);
 const LINGER: Duration = Duration::from_secs(1);
-
-const FROM_A_CALLBACK: &str = "from a callback of a checkpoint or restore, because no task starts until that \
-                               has returned. Acquire a lease in the callback, and do the work there";
-
-const BEHIND_A_CALLBACK: &str = "did not run, because a Checkpointable has outlasted the cut timeout and may be \
-                                 waiting for it. No task starts until that has returned: do not wait for tasks \
-                                 there, or if it is only slow, raise the cut timeout";
-
-/// A task's submitter, its line's origin, and the worker of an elder that is running. 0 is nobody.
-type Sponsors = [u64; 3];
 
 /// Starts a worker, or has one started. Must not block.
 pub(crate) type SpawnWorker = Box<dyn Fn(Arc<Scheduler>) + Send + Sync>;
@@ -67,11 +52,11 @@ struct State {
     placement: Placement,
     /// Tasks that will not run, each with its error, or with none if a dependency failed.
     skipped: VecDeque<(u64, Option<Error>)>,
-    /// Ready tasks that the gate holds or whose scope is away, by their sponsors, scope and regions' ids.
-    held: HashMap<(Sponsors, Touch, Vec<u64>), HeldTasks>,
+    /// Ready tasks that the gate holds, or whose scope is not on the device.
+    held: HashMap<HeldGroup, HeldTasks>,
     /// The task that each worker is running.
     running: HashMap<u64, u64>,
-    /// The line that each worker's submissions continue, until it has another task.
+    /// For each worker, the lineage of what it submits: from its task's body, or from that task's future's callbacks.
     lines: HashMap<u64, Lineage>,
     spinning: usize,
     /// A worker has been woken or spawned, and has not come yet. There is one such at a time.
@@ -79,18 +64,12 @@ struct State {
     closed: Option<Error>,
 }
 
-#[derive(Default)]
-struct HeldTasks {
-    ids: Vec<u64>,
-    room: Option<Arc<RoomRequest>>,
-}
-
-struct Review(Weak<Scheduler>);
-
-impl Wake for Review {
-    fn wake(self: Arc<Self>) {
-        self.0.upgrade().into_iter().for_each(|scheduler| scheduler.review());
-    }
+/// How far a worker with nothing to do has got towards ending.
+#[derive(PartialEq)]
+enum Idle {
+    Fresh,
+    Spun,
+    TimedOut,
 }
 
 /// What a worker is to do about a task. Either way it then calls [`Scheduler::finish`].
@@ -137,23 +116,12 @@ impl Scheduler {
 
     pub(super) fn check(&self, terms: &Terms) -> Result<()> {
         self.gate.check_not_closed()?;
-        ensure!(!self.gate.is_held_for_caller(), InvalidState, "cannot submit a task {FROM_A_CALLBACK}");
+        self.check_may_submit()?;
         let count = self.pool.inner().devices().len();
         terms
             .device
             .filter(|&device| device >= count)
             .map_or(Ok(()), |device| Err(no_such_device(device, count)))
-    }
-
-    /// Fails where the current caller would wait for a task for ever.
-    pub fn check_may_await(&self, id: u64) -> Result<()> {
-        let is_queued = || self.state.lock().graph.nodes.get(&id).is_some_and(|node| node.placed.is_none());
-        ensure!(
-            !(self.gate.is_held_for_caller() && is_queued()),
-            InvalidState,
-            "cannot wait for task {id} {FROM_A_CALLBACK}"
-        );
-        Ok(())
     }
 
     /// Adds a task behind the unfinished ones in `after`, or to be skipped if `after` is `None`.
@@ -184,7 +152,7 @@ impl Scheduler {
         match after {
             None => state.skipped.push_back((id, None)),
             Some([]) => self.make_ready(&mut state, id),
-            // Only a slot that was just lent could let anything start.
+            // Nothing new can start: this task has to wait, and it has no parent to lend a slot.
             Some(_) if parent.is_none() => return Ok(true),
             Some(_) => {}
         }
@@ -223,7 +191,7 @@ impl Scheduler {
 
     /// Waits for something for the current caller to do. `None` tells it to end.
     pub fn next(&self) -> Option<Assignment> {
-        let (mut state, mut spun, mut lingered) = (self.state.lock(), false, false);
+        let (mut state, mut idle) = (self.state.lock(), Idle::Fresh);
         while state.closed.is_none() {
             if let Some((id, error)) = state.skipped.pop_front() {
                 let job = state.assign(id);
@@ -236,15 +204,18 @@ impl Scheduler {
                     self.dispatch(state);
                     return Some(Assignment { id, step: Step::Run(token), job });
                 }
-            } else if lingered {
+            } else if idle == Idle::TimedOut {
                 state.skipped.shrink_to_fit();
                 break;
-            } else if spun || state.spinning > 0 {
-                (spun, lingered) = (false, self.work_arrived.wait_for(&mut state, LINGER).timed_out());
-                state.summoned &= lingered;
+            } else if idle == Idle::Spun || state.spinning > 0 {
+                if self.work_arrived.wait_for(&mut state, LINGER).timed_out() {
+                    idle = Idle::TimedOut;
+                } else {
+                    (idle, state.summoned) = (Idle::Fresh, false);
+                }
             } else {
                 self.spin(&mut state);
-                spun = true;
+                idle = Idle::Spun;
             }
         }
         state.lines.remove(&Caller::current().id);
@@ -260,96 +231,6 @@ impl Scheduler {
             }
         });
         state.spinning -= 1;
-    }
-
-    /// Gets a lease for a task that has been given a slot, or else frees the slot and puts the task elsewhere.
-    fn lease_for(&self, state: &mut MutexGuard<'_, State>, id: u64, device: usize) -> Option<Token> {
-        let worker = Caller::current().id;
-        let (sponsors, scopes) = (self.sponsors(&state.graph, id), state.graph.node(id).terms.scopes.clone());
-        let mut request =
-            Request { name: Some(self.holder.clone()), scopes, ..Request::lease(worker, worker, device) };
-        let regions = request.scopes.as_ref().map(|scopes| scopes.regions.clone()).unwrap_or_default();
-        let group = (sponsors, request.touch().clone(), regions.iter().map(|region| region.id).collect());
-        let lease = if state.placement.loads[device].tasks.users > MOST_RUNNING {
-            Err(err!(
-                InvalidState,
-                "{MOST_RUNNING} tasks on device {device} are waiting for tasks that they submitted. \
-                 Use dependencies in place of waiting"
-            ))
-        } else if state.held.contains_key(&group) {
-            Ok(None)
-        } else {
-            MutexGuard::unlocked(state, || self.lease(&mut request, sponsors))
-        };
-        match lease {
-            Ok(Some(token)) if state.closed.is_none() => {
-                let node = state.graph.node(id);
-                (node.placed, node.room) = (Some((device, worker)), None);
-                state.running.insert(worker, id);
-                return Some(token);
-            }
-            Ok(Some(token)) => _ = MutexGuard::unlocked(state, || self.pool.inner().release(token)),
-            _ if state.closed.is_some() => {}
-            Ok(None) => {
-                let earlier = state.graph.node(id).room.take();
-                let held = state.held.entry(group).or_default();
-                held.ids.push(id);
-                if held.room.is_none() && !regions.is_empty() {
-                    held.room = Some(self.ask_for(regions, sponsors, earlier));
-                }
-            }
-            Err(error) if error.kind() == ErrorKind::Fatal => self.make_ready(state, id),
-            Err(error) => state.skipped.push_back((id, Some(error))),
-        }
-        if state.closed.is_none() {
-            state.placement.vacate(device);
-        }
-        None
-    }
-
-    /// A request that takes the place in the queue of an `earlier` one.
-    fn ask_for(
-        &self,
-        regions: Regions,
-        sponsors: Sponsors,
-        earlier: Option<Arc<RoomRequest>>,
-    ) -> Arc<RoomRequest> {
-        let terms = RequestTerms::new(Need { regions, room: None }, Goal::Lease, Duration::MAX);
-        let since = earlier.map_or(terms.since, |earlier| earlier.terms().since);
-        let terms = RequestTerms {
-            impatient: self.gate.open_leases().iter().any(|it| it.holds_room_for(&sponsors)),
-            since,
-            ..terms
-        };
-        let requests = &self.pool.inner().devices()[0].heap().shared.requests;
-        let request = Arc::new(requests.submit(terms, Arc::new(Review(self.this.clone())).into()));
-        requests.review();
-        request
-    }
-
-    fn sponsors(&self, graph: &Graph, id: u64) -> Sponsors {
-        let Node { sponsor, lineage: Lineage { origin, elders }, .. } = &graph.nodes[&id];
-        // An origin that asks for the cut under its own lease would have an endless line keep that cut off.
-        let origin = if origin == sponsor || self.gate.is_paused(*origin) { 0 } else { *origin };
-        let elder = elders.iter().find_map(|elder| graph.nodes.get(elder)?.placed);
-        [*sponsor, origin, elder.map_or(0, |(_, worker)| worker)]
-    }
-
-    fn lease(&self, request: &mut Request, sponsors: Sponsors) -> Result<Option<Token>> {
-        let inner = self.pool.inner();
-        let touch = request.touch().clone();
-        let mut token = inner.try_quick(request);
-        for sponsor in sponsors {
-            if token.is_none() && sponsor != 0 {
-                token = inner.try_now(Request { sponsor, ..request.clone() })?;
-            }
-        }
-        // The gate admits a sponsor that is running a callback. Asked afterwards, this cannot miss that.
-        if let Some(token) = token.take_if(|_| self.gate.is_holding(&touch)) {
-            inner.release(token);
-        }
-        token.map(|token| inner.resolve(token).map(|(context, _)| context.start_profile())).transpose()?;
-        Ok(token)
     }
 
     /// Waits for what a task enqueued, and ends its lease.
@@ -378,7 +259,7 @@ impl Scheduler {
                 false => state.skipped.push_back((dependant, None)),
             }
         }
-        // The job may hold the application's values, whose drops could call back.
+        // The node's job may hold the application's values, whose drops could call back, so it outlives the lock.
         drop(state);
     }
 
@@ -396,30 +277,11 @@ impl Scheduler {
         let mut state = self.state.lock();
         let mut ready: Vec<u64> =
             state.placement.stranded(self.gate.poison()).iter().map(|rank| rank.id.0).collect();
-        let groups = if admission.is_some() { std::mem::take(&mut state.held) } else { HashMap::new() };
-        for (group, held) in groups {
-            let (sponsors, touch, _) = &group;
-            let is_admitted = admission.as_ref().is_some_and(|admission| admission.admits(sponsors, touch));
-            match held.room.as_ref().map_or(Verdict::Met, |room| room.verdict()) {
-                Verdict::Failed(error) => {
-                    state.skipped.extend(held.ids.iter().map(|&id| (id, Some(error.clone()))))
-                }
-                Verdict::Met if is_admitted => {
-                    held.ids.iter().for_each(|&id| state.graph.node(id).room = held.room.clone());
-                    ready.extend(held.ids);
-                }
-                _ if self.gate.is_stuck(touch) => {
-                    let stuck = held
-                        .ids
-                        .iter()
-                        .map(|&id| (id, Some(err!(InvalidState, "task {id} {BEHIND_A_CALLBACK}"))));
-                    state.skipped.extend(stuck);
-                }
-                _ => _ = state.held.insert(group, held),
-            }
+        if let Some(admission) = &admission {
+            ready.extend(self.review_held(&mut state, admission));
         }
         ready.into_iter().for_each(|id| self.make_ready(&mut state, id));
-        // In case a thread could not be started.
+        // A worker that was asked for may never have started, so let the dispatch below ask again.
         state.summoned = false;
         let still_held = !state.held.is_empty();
         self.dispatch(state);
@@ -505,7 +367,7 @@ impl State {
 }
 
 impl LeaseSource for Scheduler {
-    /// The pool reports them.
+    /// None of its own: the pool reports its tasks' leases. It is a source only to hear when the gate changes.
     fn open_leases(&self, _: &mut Vec<Holding>) {}
 
     fn gate_changed(&self) {
