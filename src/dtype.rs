@@ -100,7 +100,7 @@ pub(crate) fn check_rank(rank: usize) -> Result<()> {
 }
 
 impl DType {
-    /// Whether copies convert to and from it.
+    /// Whether it is one of the floats that a copy can convert between.
     pub(crate) fn converts(self) -> bool {
         matches!(self, DType::F32 | DType::F16 | DType::BF16)
     }

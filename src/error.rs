@@ -54,7 +54,7 @@ struct Inner {
 /// What the crate's own retry loops need to know about an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Detail {
-    /// An object store did not do what was asked, which says nothing of the data in it.
+    /// A request to an object store failed. That is no sign that the data there is damaged.
     Unserved,
     None,
     /// The caller belongs to an embedder, which must wait for the gate to change and call again.
@@ -64,12 +64,12 @@ pub(crate) enum Detail {
         device: usize,
         bytes: u64,
     },
-    /// So could freeing `bytes` of pinned host memory. It was asked for through `device`.
+    /// Freeing `bytes` of pinned host memory could make the same call succeed. It was asked for through `device`.
     HostShortage {
         device: usize,
         bytes: u64,
     },
-    /// So could waking the regions that are attached.
+    /// The call needs evicted regions, which are attached to the error. It could succeed once they are woken.
     Evicted,
     /// A buffer was written, undeclared, while a snapshot was copying it.
     Overtaken,
@@ -90,7 +90,7 @@ impl Error {
         Self(Arc::new(Inner { kind, message: fit_to_show(kind, message.into()), detail, attachment: None }))
     }
 
-    /// The same, for work that has partly happened, which nothing may try again.
+    /// The error of a sequence of calls that stopped partway. It loses its detail, so that no retry loop repeats them.
     pub(crate) fn midway(self) -> Self {
         Self::new(self.0.kind, format!("{}; the calls before this one have been enqueued", self.0.message))
     }

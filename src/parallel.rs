@@ -10,7 +10,7 @@ const MAX_THREADS: usize = 16;
 /// A disk needs several requests in flight, however few the cores.
 const MIN_THREADS: usize = 4;
 
-/// A network needs more, since each request waits for its first byte, and one connection is slow.
+/// Reading from a network needs more threads, since each request waits for its first byte, and one connection is slow.
 const REMOTE_THREADS: usize = 32;
 
 pub(crate) fn cores() -> usize {
@@ -28,7 +28,7 @@ pub(crate) fn map<J: Sync, S: Default, T: Send + Sync>(
     map_on(readers(false), jobs, work)
 }
 
-/// How many to read with.
+/// How many threads to read files with.
 pub(crate) fn readers(is_remote: bool) -> usize {
     if is_remote { REMOTE_THREADS } else { cores().clamp(MIN_THREADS, MAX_THREADS) }
 }

@@ -16,8 +16,9 @@ static DETACHED: LazyLock<DashMap<u64, HostBytes>> = LazyLock::new(DashMap::new)
 
 pub(super) struct Block {
     pub raw: RawBlock,
-    /// On the host back end a run's results are its blocks, and their owner may read them at any time, even while the
-    /// runtime is suspended or after it has closed. So there the library gets this, and `raw` only takes up the room.
+    /// On the host back end, the memory that the library really gets, while `raw` only counts against the limits. A
+    /// run's results stay in their blocks there, and may be read even while the runtime is suspended or after it has
+    /// closed.
     pub host: Option<HostBytes>,
     /// The run that it counts towards, and whether that run's own thread took it.
     pub run: u64,

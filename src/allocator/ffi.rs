@@ -71,7 +71,7 @@ unsafe extern "C-unwind" fn allocate_or_throw(id: u64, bytes: usize) -> *mut c_v
 /// The frames between this and the C++ code that catches the exception have nothing to drop.
 pub(crate) unsafe extern "C-unwind" fn throw_bad_alloc() -> *mut c_void {
     if let Some(throw) = *THROW_BAD_ALLOC {
-        // SAFETY: nor has this one.
+        // SAFETY: this frame has nothing to drop, and the caller vouches for the others.
         unsafe { throw() }
     }
     std::ptr::null_mut()

@@ -140,7 +140,8 @@ impl ScopeAllocator {
         self.0.heap.most_for_a_run(self.0.region.as_ref())
     }
 
-    /// During a run: a stream of its own if the library's streams would not keep to the device, which is a partition.
+    /// During a run on a partition: a stream that the library must use, since its own would run on the whole card.
+    /// `None` on any other device.
     pub(crate) fn partition_stream(&self) -> Result<Option<u64>> {
         let (heap, mut state) = (&self.0.heap, self.0.state.lock());
         if heap.info().is_partition && state.stream.is_none() {

@@ -18,7 +18,8 @@ pub(crate) enum Grant {
     Given(u64),
     /// The run has been refused, and has to stop and fail as soon as it can.
     Overdrawn(u64),
-    /// It is a load, whose failure leaves nothing to spoil, or there is no such block to be had anywhere.
+    /// The library gets an exception. Either this is a load, whose half-made session is thrown away, or no memory can
+    /// be had anywhere.
     Refused,
 }
 
@@ -29,7 +30,7 @@ impl Inner {
         if !was_refused && let Some(address) = self.allocate(bytes) {
             return Grant::Given(address);
         }
-        // What can never fit is refused each time, so the plan for its shape is never used.
+        // A block that can never fit may throw safely: that shape fails every time, so its missing plan is never used.
         let may_overdraw = matches!(own, Some((Purpose::Run, _))) && bytes <= self.heap.capacity();
         if may_overdraw && let Some(address) = self.overdraw(bytes) {
             return Grant::Overdrawn(address);

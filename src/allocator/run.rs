@@ -51,7 +51,8 @@ pub(crate) struct Refusal {
     pub error: Error,
     /// What the run would have had, with the block that was refused.
     pub needed_bytes: u64,
-    /// The room that it could wait for, or 0 if nothing that was in its way will go by itself.
+    /// The room that there will be once other runs, loans and evictable regions are out of the way, or 0 if none was in
+    /// the way.
     pub awaitable_bytes: u64,
 }
 
@@ -91,7 +92,8 @@ impl State {
 }
 
 impl Run {
-    /// What a load keeps is kept for good, so it takes only an exact fit.
+    /// A run takes a freed block of up to twice the size. A load takes only an exact fit, since it keeps its blocks for
+    /// as long as the model lives.
     fn take_spare(&mut self, bytes: u64) -> Option<Block> {
         let most = if matches!(self.purpose, Purpose::Run) { bytes.saturating_mul(2) } else { bytes };
         self.spares.range_mut(bytes..=most).find_map(|(_, same_size)| same_size.pop())
@@ -117,7 +119,8 @@ impl Inner {
             taken: 0,
             report: Report::default(),
         });
-        // Opening a model may wait for the device.
+        // A library that opens a model may synchronize the whole device, which would break a graph that is being
+        // captured.
         let no_capture = if let Purpose::Load { .. } = purpose { Some(CAPTURES.read()) } else { None };
         let outcome = catch_unwind(AssertUnwindSafe(call));
         drop(no_capture);

@@ -56,8 +56,9 @@ pub(crate) type Enqueue<'a> = &'a dyn Fn(RawStream) -> Result<()>;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RawGraph(pub u64);
 
-/// A wait for a whole device fails, and breaks the capture, if any of its streams is being captured. So a capture
-/// holds this alone, and whatever may make such a wait shares it. A capture never waits for it, so sharers can nest.
+/// Synchronizing a whole device fails, and breaks the capture, if any of its streams is being captured as a graph. So a
+/// capture takes this to write, and whatever may synchronize takes it to read. A capture only tries the lock, so
+/// readers can nest.
 pub(crate) static CAPTURES: parking_lot::RwLock<()> = parking_lot::RwLock::new(());
 
 /// What a product applies to each element of its result, after any bias.

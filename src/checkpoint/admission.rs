@@ -13,7 +13,7 @@ use crate::store::claim::claimant;
 use crate::store::contract::{Writer, store_at};
 use crate::store::manifest::Id;
 
-/// No call waits for another process's lock with a timeout.
+/// A file lock cannot be awaited with a timeout, so it is tried this often.
 const LOCK_POLL: Duration = Duration::from_millis(10);
 
 /// How often a claim is tried while other writers keep coming between the opening and the claim.
@@ -57,7 +57,8 @@ impl Engine {
             Checkpoint,
             "this scope's final checkpoint has been asked for, and none may follow it"
         );
-        // A series keeps its options for life, and its `overwrite` was never meant for its own replacement.
+        // Only a checkpoint that someone asks for now may take back a claim. A periodic or final one got its
+        // `overwrite` long before the process that has since replaced this one.
         let is_attended = matches!(requester, Requester::Program | Requester::Operator { .. });
         let check_started = |(writer, previous): &Opened| {
             ensure!(
@@ -111,7 +112,8 @@ impl Engine {
     ) -> Result<Opened> {
         options.validate()?;
         let standing = |root: &Path| scope.history.lock().standing.get(root).copied();
-        // The writer that it replaces may be in the middle of a save, or of finding that it has been fenced.
+        // A scope that has claimed or restored the directory waits for the lock, which the writer that it replaces may
+        // hold for one last save. Any other is refused at once.
         let give_up_at = Instant::now().checked_add(self.timeout(&options.control));
         let wait = |root: &Path| {
             let has_the_right = match standing(root) {
@@ -194,7 +196,8 @@ fn claim(
     Ok(true)
 }
 
-/// Under the cut: refuses to save a scope that looks half closed or not yet filled, unless someone vouches for it.
+/// Under the cut: refuses to save a scope that looks half closed or not yet filled, unless the program itself asked, or
+/// an operator set `overwrite`.
 pub(super) fn check_content(
     scope: &ScopeState,
     options: &CheckpointOptions,

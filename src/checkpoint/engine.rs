@@ -48,7 +48,8 @@ pub(crate) struct Engine {
     pub(super) states: States,
     pub(super) locks: ScopeLocks,
     pub(super) suspension: Mutex<Option<Suspension>>,
-    /// Stands in for the cut while memory is parked, so that it can be saved even from a poisoned device.
+    /// Takes the place of the cut while memory is parked: it keeps a resume from starting during a save. Unlike a cut,
+    /// it can be had when a device is poisoned.
     pub(super) stillness: Mutex<()>,
     /// Dropping the sender ends the thread that suspends an idle runtime.
     pub(super) idle_watch: Mutex<Option<crossbeam_channel::Sender<()>>>,
@@ -75,7 +76,7 @@ pub(super) struct ScopeState {
     pub history: Mutex<History>,
     pub timers: Mutex<Vec<Arc<Periodic>>>,
     pub last: Mutex<Final>,
-    /// Of its asynchronous checkpoints, whose futures nobody has to look at.
+    /// The failures of its asynchronous checkpoints. Health reports them, since nobody has to look at the futures.
     pub failures: Failures,
     /// When a buffer, state or scope inside it last began to go.
     pub shrunk: Mutex<Option<Instant>>,
@@ -161,7 +162,8 @@ impl Engine {
         control.timeout.unwrap_or(self.cut_timeout)
     }
 
-    /// The first step of an operation that needs a cut. Until it returns, the caller's leases hold up nobody's cut.
+    /// The first step of an operation that needs a cut. While the result lives, no cut waits for the caller's own
+    /// leases.
     pub(super) fn arrive(&self) -> Result<Option<Paused>> {
         self.gate().check_may_cut()?;
         Ok(self.gate().pause_holder())

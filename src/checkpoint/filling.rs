@@ -16,7 +16,7 @@ use crate::parallel;
 /// What the wait for room gets beyond a timeout, since even with no one in the way an eviction takes time.
 const LEAST_FOR_ROOM: Duration = Duration::from_secs(1);
 
-/// How long it keeps its regions from those who want their room, while it waits for the cut.
+/// While it waits for the cut, it keeps its regions pinned against others' requests for only this long.
 const PINNED_FOR: Duration = Duration::from_millis(100);
 
 pub(super) struct Filling<'a, 'e> {
@@ -27,7 +27,7 @@ pub(super) struct Filling<'a, 'e> {
     pub by: Overwriter,
     pub staging_limit: u64,
     pub control: &'a Control,
-    /// Says more about a failure to read the files.
+    /// Adds advice to a failure to read the files.
     pub in_the_files: &'a dyn Fn(Error) -> Error,
     /// Has the last word on the files, once they have been read through and before anything changes.
     pub check_read: &'a dyn Fn() -> Result<()>,
@@ -73,8 +73,9 @@ impl<'e> Filling<'_, 'e> {
             });
         }
 
-        // A lease that runs short waits for the staged bytes' memory or the pinned regions' room, and the cut would
-        // wait for that lease.
+        // The cut waits for leases, and a lease that runs short may be waiting for the memory that is borrowed here, or
+        // for the pinned regions' room. So the wait for the cut yields to such a lease: that memory is given back, and
+        // the files are read again under the cut.
         let (paused, asked, mut yielding) = (engine.arrive()?, Instant::now(), control.clone());
         let (shared, has_loan, has_pins) =
             (engine.memory.shared.clone(), verified.has_loan(), made.has_pins());
@@ -146,7 +147,8 @@ impl<'e> Filling<'_, 'e> {
         Ok(needs.regions.len() > 1 && !self.engine.memory.devices.iter().all(|device| fits(device.heap())))
     }
 
-    /// Verifies every file before anything has room.
+    /// For regions that do not fit side by side: verifies every file without keeping its data, and then fills them one
+    /// at a time.
     fn in_turns(&self) -> Result<Filled<'e>> {
         let Filling { engine, scope, jobs, control, .. } = *self;
         let began = Instant::now();

@@ -26,7 +26,8 @@ pub(super) struct History {
     pub access: Option<Access>,
     /// By device, how much had changed at the latest save that had files to compare with. Empty until then.
     pub changed_bytes: Vec<u64>,
-    /// A write has overtaken a snapshot's copy, so none may overlap work again.
+    /// A buffer was once written, undeclared, during a snapshot's copy. Its later checkpoints hold work until the copy
+    /// has finished.
     pub was_overtaken: bool,
     /// The latest first.
     bases: VecDeque<Base>,
@@ -38,9 +39,9 @@ pub(super) struct History {
 
 #[derive(Clone, Copy)]
 pub(super) enum Standing {
-    /// It restored the newest generation while this other writer had the claim.
+    /// The scope restored the newest generation while this other writer had the claim, and so may replace that writer.
     Follows(Id),
-    /// With the access that the program chose for that directory, if it has.
+    /// The scope has claimed the directory. The value is the access that the program chose for it, if any.
     Claimed(Option<Access>),
 }
 

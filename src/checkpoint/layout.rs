@@ -163,7 +163,7 @@ pub(super) struct ShardState {
 }
 
 impl ShardState {
-    /// Each step is a bijection of the part's fingerprint, so a change in one part always shows.
+    /// The fingerprint of the whole shard. Each step of the fold is a bijection, so a change in one part always shows.
     pub fn fingerprint(&self) -> u128 {
         const ODD: u128 = 0x2360_ED05_1FC6_5DA4_4385_DF64_9FCC_F645;
         self.prints.iter().fold(0, |sum, print| (sum.rotate_left(61) ^ print).wrapping_mul(ODD))

@@ -295,7 +295,8 @@ impl<'a> Loader<'a> {
             .iter_mut()
             .zip(&made.buffers)
             .for_each(|((_, slot), made)| *slot = slot.take().or_else(|| made.clone()));
-        // Those that were closed meanwhile. It is too late to ask the application for room.
+        // Makes again the buffers that were closed since `made` was. This may be under the cut, so a shortage is not
+        // retried.
         make(engine, &mut found, wanted, &made.pins)?;
         let buffers = found.into_iter().filter_map(|(_, it)| it).collect();
         let copier = Copier::new(&engine.memory);
@@ -437,8 +438,8 @@ impl Verified<'_> {
         !self.staging.temps.is_empty()
     }
 
-    /// Overwrites the live buffers and names the new ones. Under the cut, which is `by` a load or a restore, the scope
-    /// counts as torn until the caller says otherwise. Without it, there are no live buffers.
+    /// Overwrites the live buffers and names the new ones. `by` is what holds the cut, and marks the scope as torn
+    /// until the caller clears that. It is `None` only if no buffer is live, which needs no cut.
     pub fn apply(self, by: Option<Overwriter>) -> Result<()> {
         let Loader { engine, scope, buffers, is_live, copier, threads } = self.loader;
         scope.check_open()?;

@@ -20,7 +20,8 @@ pub(super) enum LockTarget<'a> {
 }
 
 impl LockTarget<'_> {
-    /// An operation on a scope does not wait for one inside it, so all lie side by side under the root.
+    /// The locks nest as prefixes do. Only `Everything` is to wait for others, so each scope's name is flattened to one
+    /// level.
     fn key(&self) -> Arc<str> {
         match self {
             LockTarget::Scope(prefix) => format!("{}/", prefix.replace('/', "|")).into(),

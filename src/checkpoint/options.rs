@@ -116,7 +116,8 @@ pub(crate) enum Requester {
     Operator {
         continuing: bool,
     },
-    /// The clock. While it `can_wait`, a recent close in the scope cancels it, and it is tried again.
+    /// A periodic checkpoint. While it `can_wait`, it is put off if a buffer, state or inner scope has just been
+    /// closed, because the program may be closing the rest, and half a scope must not be saved.
     Timer {
         can_wait: bool,
     },

@@ -19,7 +19,7 @@ use crate::error::{Detail, Error, ErrorKind, Result};
 use crate::memory::{Buffer, Copier, ENGINE_BYTES, Exposure, Route, enqueue};
 use crate::stream::{Mark, Promise};
 
-/// The long copies across the bus end at about this many points, each of which lets its writers go on.
+/// The long copies across the bus are grouped into about this many stages. A write waits only for its buffer's stage.
 const STAGES: u64 = 8;
 
 /// A copy within the device that is this long is a launch of its own. One launch for all would hold the whole card.
@@ -34,7 +34,7 @@ struct Copy<'a> {
 /// Copies that have been promised. If it is dropped instead, none is made.
 pub(super) struct Overlap {
     stages: Vec<Stage>,
-    /// By device. They end before the copier gives their streams back.
+    /// By device. Declared before `copier`, so that they are dropped before it gives their streams back.
     promises: BTreeMap<usize, Promise>,
     copier: Copier,
     /// The furthest that any of the buffers is exposed.

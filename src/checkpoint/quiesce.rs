@@ -15,7 +15,7 @@ use crate::residency::{Image, Parked, Source};
 use crate::stream::Marks;
 use crate::sync::RECHECK;
 
-/// What queued work gets even from a timeout that has run out, which one of zero has from the start.
+/// The least that queued device work is waited for, even if the timeout is zero or has run out.
 const LEAST_FOR_WORK: Duration = Duration::from_millis(100);
 
 pub(super) struct Quiesced<'a> {
@@ -61,7 +61,7 @@ impl Engine {
             held_by,
         };
         control.waiting(|deadline| {
-            // Under a lock, memory can come back but cannot be parked.
+            // The caller holds its scope's lock, so a resume may come meanwhile, but no new suspension.
             while parked().is_some() {
                 give_up()?;
                 if let Some(stillness) =

@@ -97,7 +97,7 @@ impl Engine {
             || manifest.buffers.iter().map(|it| &*it.name).chain(state_names.iter().map(String::as_str));
         self.torn().clear_restored(prefix, |inner| names().any(|name| name.starts_with(inner)));
         for (inner, metadata) in std::mem::take(&mut manifest.metadata) {
-            // The files are anyone's, and a prefix that no scope can have must not make one.
+            // The manifest is not trusted, so a prefix that is no valid scope name is ignored.
             if inner.strip_suffix('/').map_or(inner.is_empty(), |name| check_name(name).is_ok()) {
                 *self.scope(&format!("{prefix}{inner}"))?.metadata.lock() = metadata;
             }

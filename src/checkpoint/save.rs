@@ -44,7 +44,8 @@ struct Save {
     previous: Option<Id>,
     tracker: ProgressTracker,
     tier: SnapshotTier,
-    /// Whether the snapshot's copy relied on a promise, and has to be checked.
+    /// Whether a raw pointer could have written during the snapshot's copy, which then has to be checked against the
+    /// fingerprints.
     checks: bool,
     /// Whether the data left the device before this save began, so that no later fault can have touched it.
     parked: bool,
@@ -173,7 +174,7 @@ impl Save {
         let (options, started, unmet) = (&options.afresh(), Instant::now(), engine.gate().unmet_demands());
         let attempt = |lock| Save::attempt(engine, scope, directory, options, lock, started);
         match attempt(engine.lock(scope, &options.control)?) {
-            // A callback wanted the device, which cannot come back until the scope is let go.
+            // A callback needed the device during a suspension that ends on demand. Resume, and try again.
             Err(_) if engine.gate().unmet_demands() != unmet => {
                 attempt(engine.lock_awake(scope, &options.control)?)
             }

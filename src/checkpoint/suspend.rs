@@ -42,7 +42,7 @@ impl Engine {
         if level == SuspendLevel::Full {
             self.driver().check_release_process()?;
         }
-        // Health must not be the first to load NVIDIA's libraries while the runtime is suspended.
+        // Loads NVIDIA's libraries now, so that a health check does not have to while the driver is locked.
         self.driver().versions();
         let _lock = self.take_lock(LockTarget::Everything, control, &|_| give_up())?;
         let cut = control
@@ -72,7 +72,8 @@ impl Engine {
     fn go_down(&self, suspension: &mut Suspension, level: SuspendLevel, control: &Control) -> Result<()> {
         if !self.gate().is_suspended() {
             self.drain_devices(control)?;
-            // Futures are completed from what is known to have finished while the driver is out of bounds.
+            // The driver cannot be asked during the suspension, so record now that all work has finished. Futures
+            // complete from that record.
             self.memory.open_heaps().try_for_each(|heap| heap.drain_own())?;
         }
         if suspension.parked.is_none() {

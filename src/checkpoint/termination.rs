@@ -151,7 +151,7 @@ impl Engine {
         }
     }
 
-    /// An embedder has done its caller's waiting already.
+    /// A Java thread has waited for them in Java before it makes the call.
     fn await_finals_unless_embedded(&self, prefix: &str) {
         if !Caller::current().embedded {
             self.await_finals(prefix);

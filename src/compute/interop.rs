@@ -43,7 +43,8 @@ impl Handles {
         }
     }
 
-    /// When the block ends, a read that a write has come in the middle of counts as a write too.
+    /// See [`Interop::start_writing`]. The buffers count as written until the block ends, since their declared read has
+    /// had a write come in the middle of it.
     pub fn start_writing(&self, buffers: &[&Buffer]) -> Result<()> {
         let lent = self.lent.lock();
         lent.as_ref().ok_or_else(closed)?;

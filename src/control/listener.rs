@@ -24,7 +24,8 @@ const BACKLOG: u32 = 128;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 pub(super) enum Listener {
-    /// The file goes first, so that a new server never takes it for stale and has its own removed.
+    /// The file is dropped before the socket. The other way round, a new server could replace it as stale, and then
+    /// have its own file removed.
     Unix {
         _file: SocketFile,
         socket: UnixListener,

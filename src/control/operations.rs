@@ -25,7 +25,7 @@ use crate::error::{Error, ErrorKind, without_middle};
 use crate::runtime::{Core, Health, Scope};
 use crate::store::directory::nothing_committed;
 
-/// Running or queued. Each has a thread.
+/// The most operations that may be running or queued. Each has a thread.
 const MAX_OPERATIONS: usize = 16;
 /// Clients drop a status whose metadata, once percent-encoded, passes 8 KiB.
 const MAX_REASON_BYTES: usize = 2000;

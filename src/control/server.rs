@@ -70,7 +70,7 @@ async fn serve(listener: Listener, router: Router, stopped: oneshot::Receiver<()
     let (accepted, incoming) = mpsc::channel(1);
     let accepting = tokio::spawn(listener.accept_into(accepted));
     let server = tonic::transport::Server::builder().max_concurrent_streams(MAX_CALLS_PER_CONNECTION);
-    // The end of the connections to accept starts a graceful shutdown.
+    // tonic starts a graceful shutdown when its stream of connections ends, which aborting `accepting` brings about.
     let serving =
         server.serve_with_incoming_shutdown(router, ReceiverStream::new(incoming), std::future::pending());
     let stopping = async {

@@ -22,12 +22,13 @@ pub(crate) struct Terms {
     pub scopes: Option<Arc<ScopeSet>>,
 }
 
-/// Who may be waiting for a task, besides its submitter.
+/// The chain of tasks that led to a task, each submitted by the body or the callbacks of the one before. Any of them
+/// may be waiting for it.
 #[derive(Clone, Default)]
 pub(super) struct Lineage {
-    /// The caller that submitted the first task of the line.
+    /// The caller that submitted the first task of the chain.
     pub origin: u64,
-    /// The tasks of the line that had not finished when this one was submitted.
+    /// The tasks of the chain that had not finished when this one was submitted.
     pub elders: SmallVec<[u64; 2]>,
 }
 
@@ -36,7 +37,7 @@ pub(super) struct Node {
     pub terms: Terms,
     /// An embedder keeps the body itself.
     pub job: Option<Arc<dyn Job>>,
-    /// Keeps its scope's place on the device, from being held for that until it starts.
+    /// The request that woke its scope. It is kept until the task starts, so that the scope is not evicted again first.
     pub room: Option<Arc<RoomRequest>>,
     /// The caller that submitted it.
     pub sponsor: u64,

@@ -17,7 +17,7 @@ use crate::error::Result;
 /// Enough to overlap one task's copies with another's compute, and both with the host's part.
 pub(super) const SLOTS: usize = 4;
 pub(super) const MOST_CONTEXTS: usize = 1024;
-/// Some contexts are left for products.
+/// The most tasks that run on a device, waiting parents included. The other contexts are left for products.
 pub(super) const MOST_RUNNING: usize = 1000;
 
 /// How tasks that prefer no device are spread over the devices.

@@ -54,7 +54,8 @@ pub struct TaskResult<T> {
     pub value: Result<T>,
 }
 
-/// What dependants need to know of a task. It refers to no other, so a finished chain falls apart.
+/// What dependants need to know of a task. It refers to no other task, so a long chain is not kept alive by its last
+/// handle.
 struct Status {
     id: u64,
     /// The id of its coordinator's pool.

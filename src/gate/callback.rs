@@ -31,8 +31,9 @@ impl Gate {
             .map(|(_, prefix)| prefix.clone())
     }
 
-    /// Whether it is running a callback other than one that saves or restores state. Only those others run while their
-    /// operation has memory on loan.
+    /// Whether the current caller is in a progress or memory listener, rather than saving or restoring state. A
+    /// listener must not wait for a checkpoint to give back borrowed memory, since that checkpoint may be waiting for
+    /// the listener.
     pub fn is_in_listener(&self) -> bool {
         self.callback_scope().is_some_and(|prefix| {
             self.state.lock().cuts.get(&prefix).is_none_or(|cut| cut.stuck_at.is_none())
@@ -70,7 +71,8 @@ impl Gate {
         outcome
     }
 
-    /// Whether a callback that holds such work has run for so long that it may be waiting for that work.
+    /// Whether a cut that holds such work is in a callback that has run out of patience, and so may be waiting for that
+    /// very work.
     pub fn is_stuck(&self, touch: &Touch) -> bool {
         self.state.lock().cuts_over(touch).any(|cut| cut.stuck_at.is_some_and(|at| at <= Instant::now()))
     }

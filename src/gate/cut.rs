@@ -70,8 +70,9 @@ impl Gate {
         Ok(())
     }
 
-    /// Waits for the related cuts that came first, then for leases and calls to finish. The caller has paused its
-    /// own. All of that ends at `deadline`; with none, only the second wait ends, after `timeout`.
+    /// Waits for the related cuts that came first, then for leases and calls to finish. The caller has
+    /// [paused](Gate::pause_holder) its own leases. All of that ends at `deadline`. With none, only the wait for leases
+    /// and calls ends, after `timeout`.
     ///
     /// `give_up` is asked throughout, with no lock held, and ends the wait with its error. The device is not
     /// drained. While suspended, the cut is had as soon as it leaves the queue.
@@ -138,7 +139,7 @@ impl Gate {
         }
     }
 
-    /// See [`super::fairness`]. It takes at most half of the time that is left.
+    /// Delays a new cut while [`super::fairness`] asks for that, for at most half of the time to the deadline.
     fn stand_back(&self, deadline: Option<Instant>, give_up: &dyn Fn() -> Result<()>) -> Result<()> {
         let halfway =
             deadline.map(|deadline| Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2);
@@ -169,7 +170,7 @@ impl Gate {
         Some(Paused { gate: self.clone(), caller, leases })
     }
 
-    /// Whether a caller with a lease is waiting for a cut, and so for nothing else.
+    /// Whether this caller is asking for a cut while it holds a lease. It cannot then be waiting for any other work.
     pub fn is_paused(&self, caller: u64) -> bool {
         !self.is_open() && self.state.lock().paused.contains_key(&caller)
     }
@@ -260,7 +261,8 @@ impl Drop for Paused {
             return;
         }
         drop(state);
-        // A cut that has stopped waiting for this caller must not see it go back to work. Later ones wait for it.
+        // A cut that is held counted these leases as paused, so their holder must not go back to work until that cut
+        // ends.
         loop {
             let seen = self.gate.changed.seen();
             let state = self.gate.state.lock();

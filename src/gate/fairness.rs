@@ -1,7 +1,8 @@
 //! Keeps overlapping cuts of small scopes from starving work that spans them.
 //!
 //! A lease that names no scope needs a moment with no cut at all, which a thousand periodic checkpoints may never
-//! leave. So once such work has outlasted every cut that it first met and is held again, new cuts stand back.
+//! leave. So if such work is held, waits until all the cuts of that moment have ended, and is at once held by newer
+//! ones, further cuts are delayed until it has got through.
 
 use std::time::{Duration, Instant};
 
@@ -22,8 +23,9 @@ pub(super) struct Fairness {
 
 struct Held {
     since: Instant,
-    /// The number of the first cut that began after the refusal, and how many earlier ones are left.
+    /// The number of the first cut that began after the refusal.
     newer: u64,
+    /// How many of the cuts before that are still under way, and when the last of them ended.
     earlier: usize,
     cleared: Option<Instant>,
 }

@@ -14,8 +14,9 @@ pub(crate) trait Embedder: Send + Sync + 'static {
     /// Asks for one garbage collection, in case leases or buffers leaked. Must not block.
     fn collect(&self) {}
 
-    /// Takes one step, starting from 0, to free `bytes` on a device. Returns the next step if the
-    /// allocation is worth trying again. A caller that `will_wait` does not fail after the last step.
+    /// Tries one way to free `bytes` on a device, such as collecting garbage or calling the application. `step` starts
+    /// at 0. Returns the step for next time if the allocation is worth trying again. `will_wait` says that the request
+    /// goes on waiting after the last step, rather than failing.
     fn relieve(&self, _device: usize, _bytes: u64, _step: u32, _will_wait: bool) -> Option<u32> {
         None
     }
@@ -34,7 +35,7 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// Whether one may be asked for now, which then counts as done.
+    /// Whether a collection may be asked for now. Each yes doubles the pause before the next.
     pub fn is_due(&mut self) -> bool {
         let due = self.last.is_none_or(|last| last.elapsed() >= self.pause);
         if due {
@@ -52,7 +53,7 @@ pub(crate) trait LeaseSource: Send + Sync + 'static {
     /// Adds its open leases. Bindings to threads are not leases.
     fn open_leases(&self, into: &mut Vec<Holding>);
 
-    /// How many it has ever granted, where a lease can come and go with no call.
+    /// How many leases it has ever granted. The idle timer needs this to notice one that came and went with no call.
     fn leases_granted(&self) -> u64 {
         0
     }

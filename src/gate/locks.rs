@@ -22,7 +22,8 @@ pub(crate) struct ScopeLock {
 }
 
 impl ScopeLocks {
-    /// `None` at the deadline. `give_up` is asked with no lock held, and told whether a wait comes next.
+    /// Waits for the lock, or gives `None` at the deadline. `give_up` is called with no lock held, and with whether the
+    /// lock is still taken. Its error ends the wait.
     pub fn take(
         &self,
         prefix: Arc<str>,

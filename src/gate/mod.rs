@@ -1,4 +1,4 @@
-//! Who may work now.
+//! The gate, which every driver call and every lease passes, and which a checkpoint shuts to hold them still.
 //!
 //! # Note: the cut
 //!
@@ -64,7 +64,8 @@ thread_local! {
 }
 
 pub(crate) struct Gate {
-    /// There is a cut or a suspension, or the gate is closed. Until then nobody needs the state's lock.
+    /// Set while there is a cut or a suspension, or once closed. While it is clear, callers pass without locking
+    /// `state`.
     shut: AtomicBool,
     calls: [CachePadded<BriefLock<Calls>>; STRIPES],
     state: Mutex<State>,
@@ -78,7 +79,7 @@ pub(crate) struct Gate {
 
 #[derive(Default)]
 struct Calls {
-    /// Each with its number among those made.
+    /// The calls in flight, each with its serial number in this stripe.
     in_flight: SmallVec<[(u64, Touch); 2]>,
     made: u64,
 }
@@ -94,7 +95,8 @@ struct State {
     suspended: bool,
     /// Told when someone is held by a suspension.
     on_demand: Option<Arc<dyn Fn() + Send + Sync>>,
-    /// How often a callback has been refused by a suspension that anyone else would have ended.
+    /// How often a callback was refused the device by a suspension that ends on demand. A checkpoint that sees this
+    /// change resumes the runtime and tries again.
     unmet_demands: u64,
     closed: bool,
     /// Closed, and nothing is in flight any more.
@@ -179,7 +181,8 @@ impl Gate {
 
     /// A pass for background work, if one can be had at once. Never wakes a suspended runtime.
     ///
-    /// It goes on while a close waits, since an interop block may be waiting for a future.
+    /// It is granted even while the gate is closing, because an interop block that the close is waiting for may need
+    /// background work to complete a future.
     pub fn try_enter(&self) -> Option<Pass<'_>> {
         let caller = Caller::current();
         self.pass(caller, Touch::Driver, || self.is_open()).ok().or_else(|| {
@@ -352,6 +355,7 @@ impl State {
         self.cuts_over(touch).map(|cut| cut.phase).max()
     }
 
+    /// Notes that such work was held, if it reaches beyond the scope of a cut that holds it. See [`fairness`].
     fn refuse(&mut self, touch: &Touch) {
         if touch.among(&self.cuts).any(|(prefix, _)| !touch.is_within(prefix)) {
             self.fairness.refuse();
@@ -379,7 +383,7 @@ pub(crate) fn would_block() -> Error {
     Error::detailed(ErrorKind::InvalidState, "the call has to wait", Detail::WouldBlock)
 }
 
-/// The model checker's threads share one real thread, so each puts its own values back after a switch.
+/// The model checker runs all its threads on one real thread, so each has to save its thread-locals across a switch.
 #[cfg(test)]
 pub(crate) fn keeping_thread_locals(switch: impl FnOnce()) {
     let depth = DEPTH.replace(0);

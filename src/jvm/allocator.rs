@@ -40,8 +40,9 @@ natives! { NativeAllocator;
         Ok(allocator.partition_stream()?.unwrap_or(0))
     }
 
-    /// A negative `load_bytes` makes it an ordinary run. Returns the peak. A refusal goes to `attempt`, since Java
-    /// would answer an exception by calling again inside the lease.
+    /// A negative `load_bytes` makes it an ordinary run. Returns the peak bytes. A refusal is passed to `attempt`
+    /// rather than thrown: Java answers a thrown shortage by calling again under the same lease, and has to give the
+    /// lease up first.
     gated fn run[env](
         pool: u64,
         token: u64,

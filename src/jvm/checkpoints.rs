@@ -52,7 +52,8 @@ impl Callbacks {
         argument: impl FnOnce(Env) -> Result<Object>,
     ) -> Result<Vec<u8>> {
         Env::attached(|env| {
-            // If this thread is running a callback, then so is the Java thread that it appears as.
+            // The gate knows callbacks by caller. Calls that the Java code makes come under its Java thread's id, so
+            // that id is marked as a callback too.
             let thread = Vec::<i64>::from_java(env, env.call(self.object.get(), c"thread", c"()[J", &[])?)?;
             let _callback = self
                 .gate
@@ -93,12 +94,13 @@ impl Checkpointable for Callbacks {
     }
 }
 
-/// Runs `work` for a Java thread that is parked, and that has the worker do its waiting.
+/// Runs `work` on a worker under the id of the Java thread that is parked for it. The worker may block, so it does not
+/// count as embedded.
 fn acting_for<T>(caller: u64, work: impl FnOnce() -> T) -> T {
     Caller { id: caller, embedded: false }.run(work)
 }
 
-/// Runs a close for a Java thread that has waited for the final checkpoints itself.
+/// Runs a close without waiting for final checkpoints, because the Java thread has waited for them in Java.
 pub(super) fn having_waited<T>(close: impl FnOnce() -> T) -> T {
     Caller { embedded: true, ..Caller::current() }.run(close)
 }

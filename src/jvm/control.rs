@@ -7,8 +7,8 @@ use crate::checkpoint::SuspendLevel;
 use crate::runtime::DeviceState;
 
 natives! { NativeControl;
-    /// The version and the suspend level, each library's number and reason, the lines of the checkpoint problems, then each device's state and
-    /// problem. What there is none of is empty.
+    /// The version and the suspend level, each library's number and reason, the lines of the checkpoint problems, then
+    /// each device's state and problem. A value that is absent is an empty string.
     plain fn health(hosted: Arc<Hosted>) -> Vec<String> {
         let health = hosted.runtime.health();
         let suspended = match health.suspended {

@@ -38,7 +38,7 @@ pub(super) fn complete(future: u64, completion: Completion) {
 }
 
 thread_local! {
-    /// `Some(0)` while the Java caller is ready to wake one waiter itself.
+    /// Set during [`catching_wake`]: `Some(0)` at first, and then the id of the first waiter that was woken.
     static HANDED_BACK: Cell<Option<u64>> = const { Cell::new(None) };
 }
 

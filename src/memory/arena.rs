@@ -4,7 +4,7 @@ use super::ranges::FreeRanges;
 use crate::backend::Span;
 use crate::stream::Marks;
 
-/// A free range shorter than this is quicker to copy than to step over.
+/// [`Arena::occupied`] includes free ranges shorter than this, since copying one is quicker than starting another copy.
 const GAP: u64 = 256 << 10;
 
 pub(super) struct Arena {

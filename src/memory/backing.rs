@@ -18,7 +18,7 @@ pub(super) struct Backing {
     pieces: BTreeMap<u64, u64>,
     /// Pieces that an evicted region has left mapped, for a waking one to take over.
     spares: Vec<Span>,
-    /// All of both, where it can be read without the heap's lock.
+    /// The bytes in `pieces` and `spares`. It is shared so that it can be read without the heap's lock.
     bytes: Arc<AtomicU64>,
     /// The devices that may reach this one's memory.
     pub peers: Vec<usize>,
@@ -63,7 +63,8 @@ impl Backing {
         missing
     }
 
-    /// Backs all of these pieces, or none. A spare of the same size is moved; others make way.
+    /// Backs all of these pieces, or none. Each takes over a spare of its own size, or else has spares freed to make
+    /// room for it.
     pub fn map(&mut self, pieces: &[Span]) -> Result<()> {
         let outcome = pieces.iter().try_for_each(|&piece| self.map_one(piece));
         if outcome.is_err() {

@@ -5,8 +5,9 @@
 //! scopes; take back contexts' scratch; wait for memory that a checkpoint borrowed; have the embedder collect
 //! garbage and call the application; and only then fail.
 //!
-//! An embedded caller does its own waiting, and climbs the embedder's rungs on its own thread. Its place on the
-//! ladder is kept from one try to the next, until [`Shared::stop_waiting`].
+//! Those steps are the *ladder*. A Java thread does not wait in here: it gets an error, waits or runs the embedder's
+//! steps in Java, and calls again. Its place on the ladder is kept from one call to the next, until
+//! [`Shared::stop_waiting`].
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -88,7 +89,8 @@ impl Heap {
         if bytes <= self.room_under_limit(&core).min(to_map) { Some(self.loan(bytes)) } else { None }
     }
 
-    /// With 0, it only has allocations wait for something that is about to be freed.
+    /// Makes a loan with no check for room. One of 0 bytes only makes allocations that run short wait until it is
+    /// dropped.
     pub(super) fn loan(self: &Arc<Self>, bytes: u64) -> Loan {
         self.shared.loans.fetch_add(1, SeqCst);
         self.lent.fetch_add(bytes, SeqCst);
@@ -176,7 +178,8 @@ impl Heap {
                     let had_waited = ladder.has_waited;
                     *ladder = Ladder { has_waited: had_waited, since: ladder.since, ..Ladder::new() };
                     if caller.embedded {
-                        // Its time has to go on running, or it would wait all over again after each rung.
+                        // Kept so that its timeout goes on running. A new ladder would wait all over again after each
+                        // step.
                         if had_waited {
                             set_aside(own);
                         }
@@ -224,7 +227,7 @@ impl Ladder {
             self.repaid = repaid;
             return trim(heap, error).map_or_else(Step::Fail, |()| Step::Retry);
         }
-        // A listener may be what a loan's operation is waiting for.
+        // A listener does not wait for loans: the checkpoint that has the loan may be waiting for that listener.
         if !matches!(error.detail(), Detail::HostShortage { .. }) && !shared.gate.is_in_listener() {
             self.loans_wanted.get_or_insert_with(|| {
                 shared.loans_wanted.fetch_add(1, SeqCst);
@@ -265,7 +268,7 @@ impl Ladder {
             Detail::Evicted => {}
             _ => return None,
         }
-        // It keeps those of earlier tries, or waking one could evict another for ever.
+        // The regions that earlier tries needed stay in the request, or waking one could evict another for ever.
         for region in error.attachment::<Regions>().into_iter().flatten() {
             if !self.need.regions.iter().any(|other| other.id == region.id) {
                 self.need.regions.push(region.clone());
@@ -280,8 +283,9 @@ impl Ladder {
     }
 }
 
-/// Whether a call that was promised room has failed for another reason than the driver's figure for the card. If someone
-/// took the room under the limit, asking for more of the card would fail whenever a neighbour allocates meanwhile.
+/// For a call that was told that there was room, and failed again: whether there is a plain reason, such as another
+/// thread taking the room under the limit. If there is none, the driver's figure for the card's free memory was wrong,
+/// and the next request [distrusts](RequestTerms::distrusts) it.
 fn is_explained(heap: &Heap, error: &Error) -> bool {
     match error.detail() {
         Detail::Shortage { device, bytes } if device == heap.index => {
@@ -302,7 +306,8 @@ fn trim(heap: &Heap, error: &Error) -> Result<()> {
         }
         Detail::Shortage { bytes, .. } => {
             shared.gate.release_scratch();
-            // The heap trims for its own needs. This is for a library that asked the driver itself.
+            // The limit has room, so the shortage is a library's that asked the driver itself. The heap trims unasked
+            // only for its own allocations.
             if let Some(_pass) = shared.gate.try_enter().filter(|_| heap.check_room(bytes).is_ok()) {
                 heap.trim().and_then(|_| heap.drop_spares())?;
             }

@@ -10,8 +10,8 @@ use super::Heap;
 use super::heap::HeapCore;
 use crate::error::{Bytes, Detail, Error, ErrorKind, Result};
 
-/// Asking the driver for a card's free memory is a system call, and each swap would make several. So where that is this
-/// much more than the whole limit, the answer stands for a while.
+/// Asking the driver for a card's free memory is a system call, and each eviction would make several. So when the card
+/// has this much more free than the whole limit, the answer is reused for [`AMPLE_FOR`].
 const AMPLE: u64 = 1 << 30;
 const AMPLE_FOR: Duration = Duration::from_secs(1);
 
@@ -36,7 +36,7 @@ pub(crate) struct Room {
     pub slack: u64,
     /// Reserved by leases, and not yet allocated.
     pub unspent: u64,
-    /// What comes back without anyone's help: reservations and loans.
+    /// In leases' reservations and checkpoints' loans, which end by themselves.
     pub passing: u64,
     pub anonymous: u64,
 }
@@ -54,7 +54,7 @@ impl Heap {
         buffers.into_iter().chain(mapped).fold(self.info().total_memory, u64::min)
     }
 
-    /// What the plain buffers leave of that.
+    /// The capacity, less the buffers that are in no region.
     pub fn room_for_regions(&self) -> u64 {
         let resident = self.resident.lock().bytes;
         self.capacity().saturating_sub(self.usage().bytes().saturating_sub(resident))

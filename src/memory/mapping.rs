@@ -73,8 +73,8 @@ impl Mapping {
     }
 }
 
-/// Refuses to touch more than there is, for which the kernel would kill the process. It holds the bytes that may
-/// be mapped before the next look, since looking costs more than a small mapping does.
+/// Refuses to touch more memory than is available, for which the kernel would kill the process. Reading what is
+/// available costs more than a small mapping does, so this holds the bytes that may be mapped before it is read again.
 struct Guard(AtomicU64);
 
 impl Guard {

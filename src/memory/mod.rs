@@ -1,10 +1,13 @@
 //! Device and pinned memory, and the order of its uses.
 //!
-//! Public methods pass the gate and climb the out-of-memory ladder. Crate-private ones do neither: their
-//! caller holds a pass or the cut. Nothing calls the driver from `Drop`, because a drop can come at any time,
-//! suspension included; what needs the driver waits for [`Memory::sweep`].
+//! Public methods pass the gate and retry a shortage through [`ladder`]. Crate-private ones do neither: their caller
+//! holds a pass or the cut. Nothing calls the driver from `Drop`, because a drop can come at any time, suspension
+//! included; what needs the driver waits for [`Memory::sweep`].
 //!
 //! Stream ordering is explained in [`ordering`], and lock order in [`crate::gate`].
+//!
+//! Three words recur. An *arena* is a range of reserved addresses. A *piece* is what one driver call maps in it. A
+//! *region* is the memory of one evictable scope.
 
 mod arena;
 mod backing;
@@ -89,7 +92,7 @@ pub(crate) struct Shared {
     loans: AtomicU64,
     repaid: AtomicU64,
     loans_wanted: AtomicU64,
-    /// By embedded caller. See [`ladder`].
+    /// How far each waiting Java thread's retries have got, by its id. See [`ladder`].
     ladders: parking_lot::Mutex<HashMap<u64, ladder::Ladder>>,
     /// Read by whoever relies on a peer grant, and written to revoke one. See [`peer`].
     grants: parking_lot::RwLock<()>,

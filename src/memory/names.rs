@@ -24,7 +24,7 @@ pub(crate) struct Names {
 #[derive(Default)]
 struct State {
     buffers: PrefixMap<Buffer>,
-    /// Those of the evictable scopes that are open. None is inside another.
+    /// The regions of the evictable scopes that are open. None is inside another.
     regions: PrefixMap<Arc<Region>>,
     /// The scopes that have promised to leave no undeclared work running.
     undrained: PrefixMap<()>,
@@ -112,7 +112,8 @@ impl Names {
         Some(marks)
     }
 
-    /// Notes the choices of a scope that has no buffers yet.
+    /// Records the options of a scope that is being opened. It has a `new_region` if it is evictable, and `drains` is
+    /// its `drain_device`.
     pub fn declare(
         &self,
         prefix: &Arc<str>,
@@ -220,8 +221,8 @@ impl Names {
         buffer.close_memory();
     }
 
-    /// The names go in one step, so that a checkpoint of an outer scope holds all of them or none. The buffers of
-    /// a region that closes whole stay open for its leases.
+    /// Closes every buffer under `prefix`. The names go in one step, so that a checkpoint of an outer scope holds all
+    /// of them or none. An evictable scope's buffers stay open until its last lease ends.
     pub fn close_under(&self, prefix: &str) {
         let mut state = self.state.lock();
         let (mut buffers, regions) = (state.buffers.remove_under(prefix), state.regions.remove_under(prefix));

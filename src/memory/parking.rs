@@ -90,7 +90,8 @@ impl Heap {
 }
 
 impl Transit {
-    /// Counts an evicted region against the limits again, if they all have room for it or it is `forced`.
+    /// Begins a wake: counts an evicted region against the limits again, if each of its devices has room for it or it
+    /// is `forced`. Returns whether it did.
     pub fn admit(transits: &mut [Transit], region: &Region, forced: bool) -> bool {
         let heaps: Vec<Arc<Heap>> = transits.iter().map(|transit| transit.heap.clone()).collect();
         let mut cores: Vec<_> = heaps.iter().map(|heap| heap.core.lock()).collect();

@@ -66,7 +66,7 @@ impl Heap {
         self.peers.lock().clone()
     }
 
-    /// The right to enqueue work on `device` that addresses this heap's buffers, if it has one.
+    /// If work on `device` may address this heap's buffers, a guard that keeps it so while the work is enqueued.
     pub fn reach_from(&self, device: usize) -> Option<Grant<'_>> {
         if self.is_local_to(device) {
             return Some(Grant { _held: None });

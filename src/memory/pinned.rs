@@ -69,7 +69,8 @@ impl HostMemory {
         Ok(memory)
     }
 
-    /// Leaves staging out of the count, or another thread's transfer could make it fail.
+    /// For a user's buffer. Staging does not count against the limit here, or another thread's transfer could make this
+    /// fail.
     fn allocate_beside_staging(self: &Arc<Self>, device: usize, bytes: u64) -> Result<PinnedMemory> {
         let limit = || self.limit.unwrap_or(u64::MAX).saturating_add(self.staging.load(SeqCst));
         self.allocate_within(&limit, device, bytes)
@@ -105,7 +106,7 @@ impl HostMemory {
         self.bytes.load(SeqCst)
     }
 
-    /// That, less what has been dropped and waits for a [`sweep`](Self::sweep).
+    /// The pinned bytes, less what has been dropped and waits for a [`sweep`](Self::sweep).
     #[cfg(feature = "jvm")]
     pub fn live_bytes(&self) -> u64 {
         let state = self.state.lock();

@@ -22,7 +22,8 @@ pub(crate) struct RawBlock {
     scope_bytes: Arc<AtomicU64>,
 }
 
-/// What the libraries' runs on one device have, all of which they will give back without anyone's help.
+/// Totals of the frameworks' runs on one device: the bytes that they have now, and how many have begun and ended. See
+/// the note on runs in [`crate::allocator`].
 #[derive(Default)]
 pub(crate) struct RunFigures {
     pub bytes: AtomicU64,
@@ -88,14 +89,15 @@ impl Drop for RawBlock {
 }
 
 impl Heap {
-    /// The most that a run in `own` could have under the limits. It takes no notice of the card.
+    /// The most that a run of the region `own` could have under the limits, if all other regions left and all other
+    /// runs ended. The card's free memory is not considered.
     pub fn most_for_a_run(&self, own: Option<&Arc<Region>>) -> u64 {
         let own = own.map_or(0, |own| own.share_on(self.index).blocks);
         (self.room_for_regions() + self.runs.bytes.load(SeqCst)).min(self.capacity()).saturating_sub(own)
     }
 
-    /// The room that there is now, and what is in the way of more but will not stay, the runs' bytes aside: the
-    /// checkpoints' loans, and the regions other than `own` that can leave.
+    /// The room that there is now, and how much more will come once checkpoints' loans end and the regions other than
+    /// `own` leave. What other runs have is in neither.
     pub fn room_now_and_later(&self, own: Option<&Arc<Region>>) -> Result<(u64, u64)> {
         let Room { under_limit, to_map, on_card, slack, .. } = self.room(false)?;
         let can_leave = |region: &&Arc<Region>| {

@@ -46,7 +46,7 @@ pub(crate) enum Phase {
     Arriving,
 }
 
-/// How far a region's addresses have been handed out.
+/// What may be happening through raw pointers that were handed out, from nothing to the least controlled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Exposure {
     #[default]
@@ -75,7 +75,7 @@ struct State {
     calls: u32,
     /// The acquires that are waiting for it. They keep a closed region's buffers open, as its leases do.
     waiters: u32,
-    /// By the application, for good.
+    /// The application has pinned it, so it is never evicted.
     kept: bool,
     last_used: u64,
     shares: SmallVec<[(Arc<Heap>, Share); 1]>,
@@ -144,8 +144,9 @@ impl Region {
 
     // Pins.
 
-    /// A lease that is `nested` in another may be what a draining region is waiting for. A closed one
-    /// serves only those that have queued, which [`super::ScopeSet::check_open`] has let in.
+    /// Returns false if the lease has to wait. A draining region admits only a `nested` lease, whose caller holds
+    /// another already: that other may be what the drain is waiting for. A closing region admits only a lease that
+    /// `has_queued`, since that passed [`super::ScopeSet::check_open`] before the close.
     #[inline]
     pub(super) fn pin_for_lease(&self, nested: bool, has_queued: bool, is_hit: bool) -> bool {
         let mut state = self.state.lock();
@@ -240,7 +241,8 @@ impl Region {
 
     // Its buffers.
 
-    /// The heap has counted the buffer, under a pin.
+    /// Adds a new buffer to its share of a device. The caller has pinned the region, and the heap has counted the
+    /// buffer already.
     pub(super) fn add(&self, heap: &Arc<Heap>, bytes: u64) {
         let mut state = self.state.lock();
         state.dirty = true;
@@ -304,7 +306,8 @@ impl Region {
         }
     }
 
-    /// `None` if it is pinned, unless it is `forced` because nobody can work anyway.
+    /// Starts an eviction, or gives `None` if the region is pinned. A suspension has stopped all work, so it is
+    /// `forced` past any pins.
     pub fn begin_leaving(&self, forced: bool) -> Option<Departure> {
         let mut state = self.state.lock();
         let is_free = forced || (state.leases + state.calls == 0 && !state.kept);
@@ -315,7 +318,8 @@ impl Region {
         Some(Departure { marks: state.marks.clone(), dirty: state.dirty, exposure: state.exposure })
     }
 
-    /// Says that its copy is safe, or that making one failed. Returns whether it has left.
+    /// Ends an eviction, with the bytes that were `copied`, or `None` if that failed. Returns whether the region has
+    /// left: a call that pinned it meanwhile keeps it resident.
     pub fn end_leaving(&self, copied: Option<u64>, forced: bool) -> bool {
         let mut state = self.state.lock();
         let leaves = copied.is_some() && (forced || state.calls == 0);
@@ -368,7 +372,7 @@ impl State {
         !self.ended && (self.phase == Phase::Resident || (nested && self.phase == Phase::Draining))
     }
 
-    /// A region counts against the limits in every phase but one.
+    /// Also keeps the heaps' counts, in which a region's bytes are unless it is away.
     fn set_phase(&mut self, phase: Phase) {
         for (heap, share) in &self.shares {
             match (self.phase == Phase::Away, phase == Phase::Away) {

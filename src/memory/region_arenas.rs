@@ -98,7 +98,7 @@ impl Heap {
                 }
             }
         }
-        // In case the block is refused, and the arena stays empty.
+        // A new arena stays empty if its first block is then refused, so have it tidied.
         if extents == 0 {
             self.mark_untidy(core, region);
         }

@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::gate::{Gate, fresh_id};
 use crate::sync::Mutex;
 
-/// What moves regions, from a layer above.
+/// What evicts and wakes regions. [`crate::residency`] implements it.
 pub(crate) trait Pager: Send + Sync + 'static {
     /// Has the requests looked at soon, on another thread. Called under locks, so it only signals.
     fn review(&self);
@@ -65,11 +65,13 @@ pub(crate) struct Queued {
 pub(crate) struct RequestTerms {
     pub need: Need,
     pub goal: Goal,
-    /// Its caller is holding room, so it must not wait for anyone who may be doing the same.
+    /// Its caller already holds room or is holding up other work. It must not wait for a busy region, whose holder
+    /// could be waiting for it in turn.
     pub impatient: bool,
     pub since: Instant,
     pub timeout: Duration,
-    /// The figures showed room and the driver found none, so something has to leave whatever they say.
+    /// The figures showed room, and the driver then refused the allocation. So something has to be evicted whatever
+    /// they say.
     pub distrusts: bool,
 }
 
@@ -81,21 +83,23 @@ pub(crate) struct RequestProgress {
     pub has_waited: bool,
     /// Its place in the queue, if it has been sent to the back.
     pub requeued_at: Option<Instant>,
-    /// For one that distrusts the figures: the room that they must show.
+    /// If it distrusts the figures: the free memory that the card must show, which is more than when the driver
+    /// refused.
     pub least_room: Option<i64>,
     pub relief: ReliefStage,
     pub readiness: Readiness,
 }
 
-/// What else an acquire is waiting for, as its pool last saw it.
+/// What a queued acquire lacks, as its pool last saw it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Readiness {
-    /// A context. Its reservation is left out of the plan, or scopes would leave for room that cannot be used yet.
+    /// It lacks a context. Its reservation is left out of the plan, or scopes would leave for room that cannot be used
+    /// yet.
     #[default]
     Queued,
-    /// Its scopes alone.
+    /// A context is free, and its scopes are not on the device.
     LacksScopes,
-    /// Its reservation alone.
+    /// A context is free, and its reservation does not fit.
     LacksRoom,
 }
 
@@ -141,7 +145,8 @@ impl RequestTerms {
     }
 }
 
-/// Whether any of these owners and callers is keeping a region resident or room reserved, or the current one is holding work up.
+/// Whether a request for these owners and callers is [impatient](RequestTerms::impatient): one of them holds a region
+/// or a reservation, or the current caller is inside a call or a callback.
 pub(crate) fn is_impatient(gate: &Gate, ids: &[u64]) -> bool {
     Gate::is_inside_call()
         || gate.callback_scope().is_some()
@@ -219,7 +224,8 @@ impl RoomRequests {
         self.room_may_have_grown();
     }
 
-    /// A time later than every other region's last use. The region that was used last writes nothing shared.
+    /// The next stamp for least-recently-used order, for a region whose last was `previous`. The newest keeps its
+    /// stamp, so that using one region again and again writes to nothing shared.
     #[inline]
     pub fn stamp(&self, previous: u64) -> u64 {
         if previous != 0 && previous == self.clock.load(Relaxed) {
@@ -239,7 +245,7 @@ impl RoomRequest {
         self.queued.progress.lock().verdict.clone()
     }
 
-    /// Whether the plan has counted its reservation, and did not tell it to wait.
+    /// Whether the pager has considered its reservation, and did not tell it to wait.
     pub fn is_cleared(&self) -> bool {
         let progress = self.queued.progress.lock();
         progress.readiness == Readiness::LacksRoom && !matches!(progress.verdict, Verdict::Waiting)

@@ -39,7 +39,8 @@ impl ScopeSet {
         self.regions.iter().find_map(|region| region.home())
     }
 
-    /// Refuses a closed region, except to a `nested` lease, which one of its last leases may be waiting for.
+    /// Refuses a closed scope, unless the lease is `nested` in another: the scope's last leases may be waiting for that
+    /// caller.
     pub fn check_open(&self, nested: bool) -> crate::Result<()> {
         self.regions
             .iter()

@@ -10,7 +10,7 @@ use crate::error::{Result, err};
 use crate::gate::Touch;
 use crate::prefix::{ByPrefix, PrefixMap};
 
-/// What stopped halfway. Whatever mends a later one mends an earlier one too.
+/// What stopped halfway, from the easiest to mend to the hardest. A scope keeps the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Overwriter {
     Load,
@@ -42,7 +42,7 @@ impl TornScopes {
         self.0.lock().remove_under(prefix);
     }
 
-    /// After a restore, which leaves alone an inner scope that it `brought` nothing for.
+    /// Clears the marks under `prefix` after a restore, except those of inner scopes that it `brought` nothing for.
     pub fn clear_restored(&self, prefix: &str, brought: impl Fn(&str) -> bool) {
         self.0.lock().retain(|scope, _| {
             scope.strip_prefix(prefix).is_none_or(|inner| !inner.is_empty() && !brought(inner))

@@ -42,7 +42,7 @@ impl Amounts {
         self.0.iter().all(|&bytes| bytes == 0)
     }
 
-    /// The same, with `other` added to each thing that it has any of.
+    /// This need, with `other` added wherever it needs anything at all.
     pub fn padded(&self, other: &Amounts) -> Amounts {
         Amounts(
             self.0.iter().zip(&other.0).map(|(&own, &more)| if own > 0 { own + more } else { 0 }).collect(),
@@ -74,7 +74,7 @@ impl Amounts {
     }
 }
 
-/// No limit is as good as this much, and sums of it cannot overflow.
+/// Caps "no limit" at a value that sums cannot overflow.
 fn signed(bytes: u64) -> i64 {
     bytes.min(1 << 56) as i64
 }

@@ -116,7 +116,8 @@ impl HostCopies {
         })
     }
 
-    /// Tries `pin` until no copy that was last used before `stamp` is left to make way, and then turns to the disk.
+    /// Tries `pin`, which is given the copy that has just made way for it. When no copy last used before `stamp` is
+    /// left to make way, gives a spill file instead.
     fn pin_or_spill(
         &self,
         scope: &str,
@@ -173,8 +174,8 @@ impl HostCopies {
         shared.host.pinned_bytes() < before
     }
 
-    /// Takes the copy of the most recently used region that is on its devices. Its phase is read under the lock, so
-    /// a region that is leaving has either not looked for its copy yet, or keeps it.
+    /// Gives up a copy that is not needed now: that of the most recently used region that is on its devices. The phase
+    /// is read under the lock, so an eviction that has begun either keeps its copy or finds that there is none.
     fn drop_spare(&self) -> Option<Arc<Image>> {
         let mut state = self.state.lock();
         let pinned = state.by_region.values().filter(|copy| copy.image.is_pinned());

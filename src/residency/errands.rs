@@ -1,4 +1,4 @@
-//! Moves that the application asks for, which go on whether or not it waits.
+//! Prefetches, pins and evictions that the application asks for, which go on whether or not it waits.
 
 use std::sync::Arc;
 use std::task::Wake;
@@ -13,7 +13,8 @@ use crate::stream::Completion;
 
 type Finish = Box<dyn FnOnce(Result<()>) + Send>;
 
-/// The queue keeps it alive, as its request's waker, until it has a verdict.
+/// Completes a future when its request has a verdict. It is that request's waker, so the queue keeps it alive until
+/// then.
 #[derive(Default)]
 struct Errand(Mutex<Option<(RoomRequest, Finish)>>);
 
@@ -22,7 +23,7 @@ impl Wake for Errand {
         let mut errand = self.0.lock();
         let outcome = match errand.as_ref().map(|(request, _)| request.verdict()) {
             Some(Verdict::Met) => Ok(()),
-            // Without its details, or a caller's own ladder would take it up.
+            // The error loses its detail, or a retry loop around the caller would take it for a shortage of its own.
             Some(Verdict::Failed(error)) => Err(Error::new(error.kind(), error.to_string())),
             _ => return,
         };
@@ -57,7 +58,7 @@ impl RegionPager {
                 ));
             }
         }
-        // Nobody has to wait for a prefetch, so its caller may go on to close its lease.
+        // Only a pin can be impatient. A prefetch's caller need not wait for it, and may go on to close its lease.
         let impatient = goal == Goal::Keep && is_impatient(&shared.gate, &[caller]);
         let terms = RequestTerms {
             impatient,

@@ -12,7 +12,8 @@ const MARGIN: u64 = 64 << 20;
 /// The devices' room, measured once in a plan if anyone needs some.
 pub(super) struct Figures {
     pub measured: Amounts,
-    /// That, less what earlier requests have taken; and the same once the evictions that are planned have ended.
+    /// `now` is what was measured, less what earlier requests have taken. `soon` adds what the planned evictions will
+    /// free.
     pub now: Amounts,
     pub soon: Amounts,
     pub unspent: Amounts,
@@ -39,7 +40,8 @@ impl Round<'_> {
 
     pub fn add_room(&self, request: &Queued, figures: &mut Figures, need: &mut Amounts) {
         let Some((device, bytes)) = request.terms.need.room else { return };
-        // An allocation has tried the slack already.
+        // A reservation can use memory that is mapped and free. An allocation has tried that already, and it did not
+        // fit.
         let slack = if request.terms.goal == Goal::Lease { figures.slack[device] } else { 0 };
         let heap = self.heap(device);
         need.add(heap, block_size(bytes), bytes.saturating_sub(slack).next_multiple_of(GRANULE));

@@ -14,8 +14,8 @@ use crate::store::io::Aligned;
 /// How much of a spill file one thread moves in one go. It is small so that the disk stays busy to the end.
 const JOB_BYTES: u64 = 2 * LONG_PIECE;
 
-/// How many pieces a wake maps ahead of its copies. Other threads' launches wait while the driver maps, so one request
-/// would wait for all of a burst.
+/// How many pieces a wake maps ahead of its copies. Other threads' launches wait while the driver maps, so mapping many
+/// in a row would stall a request for all of them.
 const MAPPED_AHEAD: usize = 1;
 
 /// The ranges that an image holds, in order of device and address. Each device's lie back to back.
@@ -40,7 +40,7 @@ pub(super) enum Body {
     File(SpillFile),
 }
 
-/// It does not change once it has been filled.
+/// The copy. It does not change once it has been filled.
 pub(crate) struct Image {
     runs: Runs,
     body: Body,

@@ -1,8 +1,8 @@
 //! Moving bytes off the devices and back, while their addresses stay: for one evictable scope, or for a suspension.
 //!
-//! Whoever needs a region or room puts a request in [`RoomRequests`](crate::memory::RoomRequests). A worker then
-//! makes a [`plan`] of all the requests, which starts [`moves`], and plans again when each has ended. The states that
-//! a region goes through are described with [`Region`].
+//! Whoever needs a region or room puts a request in [`RoomRequests`](crate::memory::RoomRequests). A worker then makes
+//! a [`plan`] of all the requests, which starts [`moves`], and plans again when each has ended. The phases that a
+//! region goes through are described with [`Region`].
 //!
 //! Workers call the driver without a pass. A suspension and the close stop them first.
 
@@ -59,7 +59,7 @@ pub(crate) struct RegionPager {
     observer: OnceLock<Observer>,
 }
 
-/// What one plan leaves to the next.
+/// The state that is carried from one plan to the next.
 #[derive(Default)]
 struct Book {
     /// Moves that no worker has taken yet, and how many have been taken and have not ended.
@@ -74,13 +74,15 @@ struct Book {
     has_spares: bool,
     /// By region: its latest move, if that failed.
     failures: HashMap<u64, Failure>,
-    /// By region: when it found the host full of what another move or a snapshot is about to give back.
+    /// By region: when its eviction was put off, because host memory was full and another move or a snapshot was about
+    /// to free some.
     postponed: HashMap<u64, Instant>,
     /// How many moves have ended well.
     successes: u64,
     /// The application is being asked to free memory.
     relieving: bool,
-    /// The collections asked for since the heaps had counted `leaks`.
+    /// Spaces out the garbage collections that look for leaked buffers. It starts again when `leaks`, the heaps' count
+    /// of those found, changes.
     collections: Backoff,
     leaks: u64,
     mode: Mode,
@@ -146,10 +148,12 @@ impl RegionPager {
         let _ = self.observer.set(Box::new(observer));
     }
 
-    /// For someone who keeps writers out. `None` if the region has closed and its copy has gone.
+    /// Where to read a region without waking it. The caller keeps writers out. `None` if the region has closed and its
+    /// copy has gone.
     pub fn source(&self, region: &Arc<Region>) -> Option<Source> {
         loop {
-            // Between the two it can arrive, and lose its copy.
+            // The region may be away at the first look, and have woken and lost its copy by the second. Then look
+            // again.
             let source = region
                 .pin_to_read()
                 .map(|pin| Source::Device { _pin: pin })
@@ -173,7 +177,8 @@ impl RegionPager {
         }
     }
 
-    /// Called many times a second. Freed buffers and timeouts reach the requests only here.
+    /// Called many times a second. Nothing else tells the pager that a buffer was freed or that a request has timed
+    /// out.
     pub fn tick(&self) {
         if !self.memory.shared.requests.is_empty() {
             self.review();

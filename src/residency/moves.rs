@@ -84,7 +84,8 @@ impl RegionPager {
         if departure.exposure == Exposure::Unordered {
             placements.iter().try_for_each(|placement| driver.synchronize_device(placement.device))?;
         }
-        // Nothing counts the writes through a raw pointer.
+        // Writes through a raw pointer do not mark the region dirty, so fingerprints have to tell whether its old copy
+        // is current.
         let print = |Placement { device, runs, .. }: &Placement| {
             let prints = driver.fingerprint(copier.stream(*device)?.raw(), &[&runs[..]])?;
             Ok((runs.clone(), prints[0]))

@@ -109,7 +109,8 @@ impl Parked {
             for Placement { device, pieces, .. } in &absent {
                 if let Err(error) = pieces.iter().try_for_each(|&piece| self.heap(*device).unmap_piece(piece))
                 {
-                    // The piece would pass for whole next time, and hand back whatever it happens to hold.
+                    // A piece that stays mapped would be taken for restored by the next resume, though its content is
+                    // undefined.
                     return Err(self.pager.memory.shared.gate.poison().record(*device, &error.to_string()));
                 }
             }

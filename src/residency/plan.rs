@@ -27,7 +27,8 @@ const WAKES: usize = 2;
 const PREPARED: usize = 1;
 /// A wake that the driver refuses is tried this often.
 const WAKE_TRIES: u32 = 3;
-/// An acquire that has had its room for this long, and still no context, may be waiting for someone who wants that room.
+/// An acquire whose scopes have been resident this long, and that still has no context, goes to the back of the queue.
+/// The holder of the context may be waiting for that room.
 const UNUSED_FOR: Duration = Duration::from_millis(100);
 /// An eviction that was postponed is tried again when a move ends, or after this long.
 const POSTPONED_FOR: Duration = Duration::from_millis(20);
@@ -35,10 +36,11 @@ const POSTPONED_FOR: Duration = Duration::from_millis(20);
 pub(super) struct Round<'a> {
     pub pager: &'a RegionPager,
     pub book: &'a mut Book,
-    /// Regions that an earlier request needs, and those of them that it is waking.
+    /// Regions that an earlier request needs, and which a later one therefore cannot evict.
     pub needed: HashSet<u64>,
+    /// Those of them that an earlier request is waking.
     claimed: HashSet<u64>,
-    /// The wakes from the host, and from disk, that are under way or have room that waits for nobody's lease.
+    /// How many wakes from the host, and from disk, are under way or only waiting for their victims' copies.
     in_line: [usize; 2],
     /// Regions that an earlier request is sending away.
     pub doomed: HashMap<u64, Arc<Region>>,
@@ -126,7 +128,8 @@ fn in_order(mut queue: Vec<Arc<Queued>>) -> Vec<Arc<Queued>> {
     queue
 }
 
-/// Acquires and calls are told by the gate, which holds them too.
+/// Times out a prefetch, pin or eviction during a suspension. Acquires and calls are left to the gate, which holds them
+/// too.
 fn time_out_suspended(request: &Queued) -> Option<Waker> {
     let RequestTerms { goal, since, timeout, .. } = request.terms;
     let is_late = !matches!(goal, Goal::Lease | Goal::Call)
@@ -303,7 +306,8 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// For a request that is waiting for someone else to finish, which is the only wait that times out here.
+    /// The verdict on a request that is waiting for others' leases to end: to go on waiting, or a timeout that says
+    /// `what` it waited for. An acquire is timed out by its pool instead.
     pub fn held_up(
         &mut self,
         terms: &RequestTerms,

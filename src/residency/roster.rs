@@ -16,7 +16,7 @@ pub(super) struct Roster(Mutex<State>);
 #[derive(Default)]
 struct State {
     open: HashMap<u64, Arc<Region>>,
-    /// By a stamp that each has had, and its id.
+    /// Those on the devices, by stamp and id. A stamp may be older than the region's last use.
     by_use: BTreeMap<(u64, u64), Arc<Region>>,
     /// Their keys, by id.
     stamps: HashMap<u64, u64>,

@@ -10,7 +10,7 @@ use crate::error::{Bytes, Result, err};
 use crate::gate::Backoff;
 use crate::memory::{Goal, Queued, ReliefStage, RequestTerms, Verdict};
 
-/// A wait this long, or half its timeout, may be for the room of leaked buffers.
+/// After this long, or half its timeout, a request asks for a garbage collection, in case leaked buffers have its room.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
 impl Round<'_> {
@@ -53,7 +53,8 @@ impl Round<'_> {
         if may_pass && waited >= LONG_WAIT.min(terms.timeout / 2) {
             self.suspect_leaks();
         }
-        // A reservation alone waits for buffers to be closed. So does a wake, for those of other requests.
+        // A request for a reservation alone never gives up here, since buffers may yet be closed. A wake waits too, if
+        // freeing the anonymous buffers would make its room.
         let gives_up =
             wakes && (terms.impatient || !may_pass || (terms.goal != Goal::Lease && waited >= terms.timeout));
         if gives_up && relief == ReliefStage::Asked { Err(error) } else { Ok(Verdict::Short(error)) }

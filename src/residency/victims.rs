@@ -38,13 +38,14 @@ impl Round<'_> {
         self.check_possible(terms)?;
         let mut choice = self.choose_idle(request, &figures.soon, wanted);
         let mut in_use = std::mem::take(&mut choice.in_use);
-        // Those that are only wanted come before those that are busy.
+        // Regions that a queued request wants are evicted before those that are in use now.
         in_use.sort_by_cached_key(|region| region.status().busy);
         let mut in_use = in_use.into_iter().filter(|region| !(terms.impatient && region.status().busy));
         let mut with_passing = choice.room.clone();
         with_passing += &figures.passing;
         let rounds = (terms.since.elapsed().as_millis() / PATIENCE.as_millis()) as usize;
-        // Reservations end in a moment, as a rule, and cost nobody a wake.
+        // If the end of reservations and loans would make the room, wait a round for that: it is usually soon, and
+        // evicts nothing.
         if terms.impatient || rounds > 0 || !with_passing.covers(wanted) {
             while !choice.room.covers(wanted)
                 && let Some(region) = in_use.next()
@@ -68,7 +69,8 @@ impl Round<'_> {
                 };
             }
         }
-        // Only the first sets aside room that may be long in coming, or the rest would hold up what could run now.
+        // Only the first such request sets aside room that no eviction covers yet. If all did, they would hold up
+        // requests that could run now.
         if std::mem::replace(&mut self.has_first, true) && !is_covered && !terms.impatient {
             return self.held_up(terms, what, shortage);
         }

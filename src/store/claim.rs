@@ -2,10 +2,12 @@
 //!
 //! A replaced process may save once more after its replacement has restored. The replacement has to win.
 //!
-//! Each scope has a random identity as a writer. It *claims* a directory by putting that in a folder's lock file or a bucket's head, at its
-//! first save or when it registers unattended ones, and it signs its manifests with it. A restore writes nothing, since
-//! a reader may restore from a live directory. It only notes who had the claim. The scope may then supersede what that
-//! writer has added since, and a writer that finds its own claim taken is refused from then on.
+//! Each scope has a random identity as a writer, and signs its manifests with it. It *claims* a directory by putting
+//! that in a folder's lock file or a bucket's head, at its first save or when it registers periodic or final ones. A
+//! writer that finds its claim taken is refused from then on.
+//!
+//! A restore writes nothing, since a reader may restore from a live directory. It only notes who had the claim. The
+//! restored scope may then save after whatever that writer has added since.
 
 use std::path::Path;
 

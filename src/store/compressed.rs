@@ -62,7 +62,8 @@ pub(super) enum Unreadable {
 /// Expands a shard's frames in order. It reads whole blocks, so the file may bypass the page cache.
 pub(super) struct FrameReader {
     decoder: Decoder,
-    /// Each read lands at `carry`, and the start of a frame that the last one cut is moved up to meet it.
+    /// The file's bytes are read to `window[carry..]`, which is aligned. What is left of a frame from the read before
+    /// is moved to just in front of that, so the frame is contiguous.
     window: Aligned,
     carry: usize,
     unparsed: Range<usize>,
@@ -110,7 +111,7 @@ impl FrameReader {
         Ok(())
     }
 
-    /// Into the front of `into` if that has room, and otherwise into `expanded`.
+    /// Expands the next frame: into the front of `into`, which then advances, or into `expanded` if it is too short.
     fn expand_next(&mut self, file: &mut dyn Input, into: &mut &mut [u8]) -> Result<(), Unreadable> {
         self.have(file, HEAD)?;
         let head = self.window[self.unparsed.start..].first_chunk().expect("it has been read");
@@ -129,7 +130,7 @@ impl FrameReader {
         self.decoder.decode(head, frame, room).map_err(Unreadable::Damaged)
     }
 
-    /// Reads on, unless that many bytes are unparsed already.
+    /// Reads more of the file, unless `bytes` of it are waiting to be parsed already.
     fn have(&mut self, file: &mut dyn Input, bytes: usize) -> Result<(), Unreadable> {
         let (kept, unread) = (self.unparsed.len(), self.unread.end - self.unread.start);
         if kept >= bytes {

@@ -1,4 +1,5 @@
-//! What every kind of store gives: whole generations to read, and the right to add the next.
+//! The traits that each kind of store implements: [`Store`] finds generations, [`Committed`] reads one, and [`Writer`]
+//! adds the next.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,7 +15,8 @@ use super::sweep::Sweeper;
 use super::url::Url;
 use crate::error::{Detail, Error, Result, ensure, err};
 
-/// Given the real path of a folder that another writer has locked, it may wait, and says whether to try again.
+/// Called with the real path of a folder that another writer has locked. It may sleep, and returns whether to try
+/// again.
 pub(crate) type Wait<'a> = &'a dyn Fn(&Path) -> Result<bool>;
 
 /// One checkpoint directory.
@@ -100,7 +102,7 @@ impl Held {
         self.files.manifest()
     }
 
-    /// Adds the way out to an error that was found in this generation's files.
+    /// Adds advice on restoring an older generation to an error that was found in this one's files.
     pub fn with_fallback(&self, error: Error) -> Error {
         match self.files.older().filter(|_| error.detail() != Detail::Unserved) {
             Some(older) => Error::new(
@@ -150,7 +152,7 @@ pub(crate) struct Contents<'a> {
     pub retain: usize,
 }
 
-/// Adds the next generation. What it leaves if it never commits is cleared by itself or by the next.
+/// Adds the next generation. If it never commits, its files are cleared when it is dropped, or by the next writer.
 pub(crate) trait Writer: Send + Sync {
     fn is_remote(&self) -> bool {
         false
@@ -160,17 +162,18 @@ pub(crate) trait Writer: Send + Sync {
 
     /// The newest generation's identity, unless there is none or it is damaged.
     fn last_id(&self) -> Result<Option<Id>>;
-    /// The scope that saved it.
+    /// The identity of the scope that saved the newest generation.
     fn last_writer(&self) -> Option<Id>;
-    /// Who may read it.
+    /// Who may read the newest generation.
     fn last_access(&self) -> Option<Access>;
-    /// What its save retained, if not the default.
+    /// How many generations the newest one's save retained, if not the default.
     fn last_retain(&self) -> Option<usize>;
     fn was_compressed(&self) -> bool;
 
     /// See the note on fencing in [`super::claim`].
     fn claimant(&self) -> Option<Id>;
-    /// False if another writer has come since this one was opened, so that it has to be opened again.
+    /// Makes `writer` the directory's claimant. False if another has claimed or committed since this was opened, which
+    /// then has to be opened again.
     fn claim(&mut self, writer: Id) -> Result<bool>;
     /// Tries whatever a commit needs that opening and claiming do not, and leaves nothing behind.
     fn rehearse(&self) -> Result<()>;

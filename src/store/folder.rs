@@ -69,7 +69,7 @@ impl Store for Folder<'_> {
             File::touch(&mark, Access::Owner)?;
         } else {
             fs::remove_file(&mark)?;
-            // Without it, a writer that has many kept generations only takes longer to notice.
+            // A hint only. Without it, a writer that has many kept generations takes longer to notice this one.
             let _ = File::touch(&held.root.join(RELEASED), Access::Owner);
         }
         Ok(fs::sync_dir(&held.path)?)
@@ -91,7 +91,7 @@ pub(super) struct GenerationFolder {
 }
 
 impl GenerationFolder {
-    /// For the directory's writer, which alone could retire it.
+    /// Takes no lock. Only the directory's writer could retire the generation, and it is the caller.
     pub fn unlocked(root: &Path, number: u64) -> GenerationFolder {
         GenerationFolder { root: root.to_owned(), number, _lock: None }
     }

@@ -129,8 +129,8 @@ pub(crate) fn rename(from: &Path, to: &Path) -> Outcome<()> {
     attempt("rename", from, || fs::rename(from, to))
 }
 
-/// Gives `to` the mode of `from`, if there is such a file, and its group where we may. Otherwise the mode would let
-/// another group in, so that gets nothing.
+/// Gives `to` the mode and the group of `from`, if there is such a file. If the group cannot be set, it gets no
+/// permissions, since they were meant for another group.
 pub(crate) fn copy_permissions(from: &Path, to: &Path) -> Outcome<()> {
     let Some(old) = if_present(attempt("examine", from, || fs::metadata(from)))? else { return Ok(()) };
     attempt("set the permissions of", to, || {

@@ -155,7 +155,8 @@ impl ShardRecord {
         self.header_bytes + self.stored_bytes()
     }
 
-    /// Once its parts are known to add up. The size of its file then bounds what its data can claim.
+    /// Checks that `frames_bytes` is possible for the parts, which are known to add up. That bounds the data that a
+    /// small file can claim to hold.
     fn check_compression(&self) -> Result<(), String> {
         let least = self.data_bytes().div_ceil(frame::MAX_DATA as u64) * frame::HEAD as u64;
         let is_possible = match self.frames_bytes {

@@ -13,7 +13,7 @@ use super::io::{Aligned, BLOCK, CACHED_PIECE, PIECE};
 use super::manifest::{PartRecord, ShardRecord, to_json};
 use crate::error::{Error, Result, ensure, err};
 
-/// What the store says of a file. If it has changed, someone has been at the file.
+/// A file's size and version. If they have changed, the file has been modified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
     bytes: u64,

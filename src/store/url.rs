@@ -35,7 +35,8 @@ impl Url {
             return Ok(None);
         };
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
-        // These two do not quote it. A secret key may hold a slash, and so end up on either side of the first.
+        // These two errors do not quote the URL, which may hold a secret. A secret key may have a slash in it, which
+        // puts the `@` in the key.
         let has_login = bucket.contains('@') || (bucket.contains(':') && key.contains('@'));
         ensure!(
             !has_login,

@@ -74,9 +74,8 @@ pub struct Damage {
 
 /// Reads every byte of the newest generation, and checks it against its checksum.
 ///
-/// Damage is part of the answer, and an error means that there is no such generation, or that its object store
-/// failed. A damaged shard is
-/// marked in the directory, so that no later save links to it.
+/// Damage is part of the answer, and an error means that there is no such generation, or that its object store failed.
+/// A damaged shard is marked in the directory, so that no later save links to it.
 pub fn verify(directory: impl AsRef<Path>) -> Result<Verification> {
     verify_with(directory, &VerifyOptions::new())
 }

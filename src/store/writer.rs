@@ -60,7 +60,7 @@ impl FolderWriter {
                         root.display()
                     ));
                 }
-                // Mountpoint opens no existing file to write.
+                // Mountpoint for S3 cannot open an existing file to write, so there is no lock to be had.
                 Err(failure)
                     if failure.is_unsupported() && fs::list(&root)?.iter().any(|name| name == LOCK) =>
                 {
@@ -107,7 +107,7 @@ impl FolderWriter {
     fn make_pending(&self) -> Result<()> {
         let Next { root, number, access, .. } = &self.next;
         for hidden in in_place::hidden_in(&self.names) {
-            // It may have been the writer that this one replaces, which has committed since.
+            // Asked again, because the writer that this one replaces may have committed it since the listing.
             if in_place::is_hidden(root, hidden) {
                 in_place::clear(root, hidden)?;
             }
@@ -124,7 +124,8 @@ impl FolderWriter {
         Ok(fs::create_dirs(&self.pending, *access)?)
     }
 
-    /// With no lock, its writer may be alive. It must then commit all of it or none, so it is renamed first.
+    /// Deletes what an unfinished save left. Where files cannot be locked, that save may still be running, so its
+    /// folder is renamed first: it then fails to commit, rather than commit half a generation.
     fn clear_debris(&self, path: &Path) {
         let trash = self.next.root.join(format!("{TRASH}{:032x}", rand::random::<u128>()));
         match self.lock {
@@ -155,7 +156,7 @@ impl Writer for FolderWriter {
         claimant(&self.next.root)
     }
 
-    /// It is not synced: a claim that a crash loses was that of a writer which ended with it, or will claim again.
+    /// The claim is not synced. If a crash of the machine loses it, its writer has ended too, or will claim again.
     fn claim(&mut self, writer: Id) -> Result<bool> {
         let (path, text) = (self.next.root.join(LOCK), format!("{writer:032x}\n"));
         match &self.lock {

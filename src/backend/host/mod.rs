@@ -210,7 +210,8 @@ impl Driver for Host {
     }
 
     fn unpin(&self, _: usize, _: Span) {
-        // The pages are about to go, and nobody could wait for a copy that a poisoned device had begun.
+        // The pages are about to be freed. Callers cannot wait for a poisoned device, so wait here for any copy that it
+        // had begun.
         let poisoned = self.streams.iter().filter(|stream| self.poison.check(stream.device).is_err());
         let marks: Vec<_> = poisoned.map(|stream| stream.mark()).collect();
         marks.iter().for_each(Mark::wait);

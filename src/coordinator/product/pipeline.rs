@@ -241,7 +241,7 @@ impl Feeder<'_> {
     }
 }
 
-/// Never seen: the error that stopped the downloads takes its place.
+/// No caller sees this: [`Pipeline::run`] reports the error that stopped the downloads instead.
 fn stopped() -> crate::Error {
     err!(Internal, "the downloads of a product have stopped")
 }

@@ -95,7 +95,7 @@ impl Client {
         Self::get_by(&*self.quick, url, limit)
     }
 
-    /// As [`get`](Self::get), with the patience of a shard.
+    /// As [`get`](Self::get), with the longer timeouts that shards have.
     pub fn get_large(&self, url: &Url, limit: u64) -> Outcome<(Bytes, UpdateVersion)> {
         Self::get_by(&*self.bulk, url, limit)
     }
@@ -180,7 +180,7 @@ pub(super) fn run<T>(
     let request = async { request(&Key::parse(&url.key)?).await };
     futures_executor::block_on(tokio::task::unconstrained(request)).map_err(|error| {
         let kind = match error {
-            // A missing bucket has the same status.
+            // A missing bucket is a 404 too, and must not pass for a missing object.
             NotFound { .. }
                 if element(&error.to_string(), "Code")
                     .is_none_or(|it| ["NoSuchKey", "BlobNotFound"].contains(&it)) =>

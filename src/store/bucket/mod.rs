@@ -114,7 +114,8 @@ impl Store for Bucket {
         let edit = |head: &mut Head| {
             let index = head.index_of(number, &self.url.to_path())?;
             head.generations[index].kept = kept;
-            // Even if it is so already, so that no earlier request can still land.
+            // The head is swapped even if nothing changes, so that an earlier request that is still in flight cannot
+            // undo this one.
             Ok(true)
         };
         self.swap(self.head()?, edit).map(drop)
@@ -135,7 +136,7 @@ impl Head {
     }
 }
 
-/// Nothing keeps retention from it. A reader that loses a shard fails as at any other failure to read.
+/// A bucket has no locks, so retention may delete this while it is read. That is reported as a failure to read.
 struct BucketGeneration {
     bucket: Bucket,
     head: Head,

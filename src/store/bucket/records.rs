@@ -44,7 +44,7 @@ impl Records {
             else {
                 return Ok(true);
             };
-            // S3 answers alike where two puts cross, and perhaps neither lands.
+            // S3 also gives this answer when two puts race, and then perhaps neither has landed.
             let is_refused = failure.kind() == ErrorKind::AlreadyExists;
             if is_refused && self.read(name)?.is_some() {
                 return Ok(false);

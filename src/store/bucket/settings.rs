@@ -35,7 +35,7 @@ pub(super) fn from_environment(service: Service) -> Result<Vec<(String, String)>
     Ok(settings)
 }
 
-/// Refuses what the crate would panic on, and quotes no value.
+/// Refuses what `object_store` would panic on. The message quotes no value, since that may be a secret.
 fn check(name: &str, value: &str) -> Result<()> {
     let is_plain = value.chars().all(|c| c.is_ascii_graphic() && c != '"');
     if name.starts_with("AWS_ENDPOINT") || name == "AZURE_STORAGE_ENDPOINT" {
@@ -56,7 +56,7 @@ fn check(name: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-/// Settings that the crate does not know are other tools'.
+/// Settings that `object_store` does not know are ignored: other tools share these variables' prefixes.
 pub(super) fn connect(
     url: &Url,
     settings: &[(String, String)],
@@ -76,7 +76,7 @@ pub(super) fn connect(
         max_retries,
         retry_timeout: if has_own { Duration::MAX } else { 3 * timeout },
     };
-    // Nothing goes by plain HTTP but to an endpoint that the user has spelled so.
+    // Allowing HTTP is safe: it is used only for an endpoint that the user has written with http://.
     let defaults =
         [("allow_http".into(), "true".into()), ("timeout".into(), format!("{}s", timeout.as_secs()))];
     macro_rules! build {

@@ -121,7 +121,8 @@ impl Writer for BucketWriter {
     }
 
     fn can_reuse(&self, base: u64, shard: &Stored) -> bool {
-        // Retention has taken none of that generation's shards, and takes none until this writer has been overtaken.
+        // If that generation is still in the head, its shards are there, and only a writer that overtakes this one
+        // could delete them.
         self.head.generations.binary_search_by_key(&base, |it| it.number).is_ok()
             && self.objects.get(&shard.record.file) == Some(&shard.stamp)
             && shard.record.frames_bytes.is_some() == self.next.compresses

@@ -118,7 +118,7 @@ impl ModelFile {
     }
 }
 
-/// What it gives is of one version only once it has reached its end.
+/// Reads a range of a model's file. Only the last read checks that the file was not overwritten meanwhile.
 pub(crate) struct RangeReader<'a> {
     file: &'a ModelFile,
     input: Box<dyn Input + 'a>,

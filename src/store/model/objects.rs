@@ -20,7 +20,7 @@ fn find(path: &Path) -> Result<(Client, Url)> {
 }
 
 impl Source for Objects {
-    /// A name that says what it is needs no right to list.
+    /// A name with a file's extension is taken for a file, so that reading one needs no right to list the bucket.
     fn is_folder(&self, path: &Path) -> Result<bool> {
         let (_, url) = find(path)?;
         let is_file = [".safetensors", ".json"].iter().any(|ending| url.key.ends_with(ending));

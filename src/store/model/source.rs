@@ -23,10 +23,11 @@ pub(super) trait Source {
 
 /// One version of a file.
 pub(super) trait Version: Sync {
-    /// It differs for any other version.
+    /// Its inode, or 0 for an object, and its stamp. Together they differ for any other version.
     fn identity(&self) -> (u64, Stamp);
     fn input(&self, range: Range<u64>) -> Outcome<Box<dyn Input + '_>>;
-    /// Whether what has been read, or has failed to be, may be of another version.
+    /// Whether the file has been changed in place since it was opened. An object store is asked only if a read
+    /// `has_failed`, since it refuses to serve another version.
     fn was_overwritten(&self, has_failed: bool) -> Result<bool>;
 }
 
