@@ -3,6 +3,7 @@
 //! Start from a [`Runtime`]. Its [`Device`]s allocate [`Buffer`]s, its [`Pool`]s lend the [`Context`]s that work on
 //! them, and each [`Scope`] of it is checkpointed and restored on its own. With no GPU, all of it runs on the CPU.
 
+#![deny(unsafe_code)]
 // Some hooks serve the JVM alone. The linters run with every feature, and so still find dead code.
 #![cfg_attr(not(feature = "jvm"), allow(dead_code))]
 
@@ -12,7 +13,7 @@ mod parallel;
 mod prefix;
 mod sync;
 
-// Each module imports only from those above it.
+// Each module imports only from those listed before it. The blank lines keep rustfmt from sorting them.
 mod backend;
 
 mod gate;
@@ -47,6 +48,7 @@ mod control;
 pub mod command;
 
 #[cfg(feature = "jvm")]
+#[allow(unsafe_code)]
 mod jvm;
 
 #[cfg(feature = "testing")]

@@ -12,10 +12,10 @@ use crate::error::{Bytes, Detail, Error, ErrorKind, Result};
 
 /// Watches one runtime's driver calls and makes them fail. Methods go by their names in the `Driver` trait.
 #[derive(Clone, Default)]
-pub struct Faults(Arc<Shared>);
+pub struct Faults(Arc<SharedFaults>);
 
 #[derive(Default)]
-struct Shared {
+struct SharedFaults {
     state: Mutex<State>,
     changed: Condvar,
     driver: OnceLock<Arc<dyn Driver>>,
@@ -329,8 +329,8 @@ impl Compute for Faulty {
         fn rearrange(stream: RawStream, job: &Rearrange) -> (), on stream.device;
         fn solver_workspace(stream: RawStream, routine: &Routine) -> u64, on stream.device;
         fn solve(stream: RawStream, routine: &Routine, workspace: Span) -> (), on stream.device;
-        fn compile(device: usize, name: &str, source: &str) -> Image, on device;
-        fn load_kernel(device: usize, image: &Image, name: &str) -> RawKernel, on device;
+        fn compile(device: usize, name: &str, source: &str) -> KernelImage, on device;
+        fn load_kernel(device: usize, image: &KernelImage, name: &str) -> RawKernel, on device;
         fn launch(stream: RawStream, kernel: RawKernel, shape: &Geometry, values: &[&[u8]]) -> (), on stream.device;
         fn lend_handle(stream: RawStream, library: Library) -> u64, on stream.device;
         fn return_handle(stream: RawStream, library: Library, handle: u64);

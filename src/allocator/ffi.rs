@@ -8,7 +8,7 @@ use dashmap::DashMap;
 
 use super::Inner;
 use super::block::free_detached;
-use super::overdraft::Grant;
+use super::overdraft::Allotment;
 
 /// What a library calls to use a [`ScopeAllocator`](super::ScopeAllocator), whose id is each one's first argument.
 #[repr(C)]
@@ -53,9 +53,9 @@ extern "C" fn allocate(id: u64, bytes: usize) -> *mut c_void {
     address.ok().flatten().unwrap_or(0) as *mut c_void
 }
 
-pub(crate) fn allocate_or_overdraw(id: u64, bytes: usize) -> Grant {
+pub(crate) fn allocate_or_overdraw(id: u64, bytes: usize) -> Allotment {
     let grant = catch_unwind(AssertUnwindSafe(|| Some(find(id)?.allocate_or_overdraw(bytes as u64))));
-    grant.ok().flatten().unwrap_or(Grant::Refused)
+    grant.ok().flatten().unwrap_or(Allotment::Refused)
 }
 
 unsafe extern "C-unwind" fn allocate_or_throw(id: u64, bytes: usize) -> *mut c_void {

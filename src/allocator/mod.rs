@@ -12,7 +12,9 @@
 //! What a load leaves allocated is in the scope's region, and moves with it. Other runs take from the anonymous
 //! arena, so that an idle model holds no scratch and none is ever copied.
 
+#[allow(unsafe_code)]
 mod block;
+#[allow(unsafe_code)]
 mod ffi;
 mod overdraft;
 mod run;
@@ -29,11 +31,11 @@ pub use ffi::AllocatorFunctions;
 #[cfg(feature = "jvm")]
 pub(crate) use ffi::{allocate_or_overdraw, free, throw_bad_alloc};
 #[cfg(feature = "jvm")]
-pub(crate) use overdraft::Grant;
+pub(crate) use overdraft::Allotment;
 use run::Run;
 #[cfg(feature = "testing")]
 pub use run::refuse_from;
-pub(crate) use run::{Purpose, Report};
+pub(crate) use run::{Purpose, RunReport};
 
 use crate::backend::{Backend, StreamPriority};
 use crate::error::{Error, Result, ensure};
@@ -60,7 +62,7 @@ struct Inner {
 struct State {
     /// The blocks that the library has, by address.
     blocks: HashMap<u64, Block>,
-    overdrafts: HashMap<u64, overdraft::Memory>,
+    overdrafts: HashMap<u64, overdraft::BlockOwner>,
     runs: Vec<Run>,
     stream: Option<Arc<Stream>>,
 }
@@ -86,7 +88,7 @@ impl ScopeAllocator {
     /// Runs `call`, in which the library loads a model. What it leaves allocated is evicted and woken with the scope.
     /// See [`run`](Self::run).
     pub fn load<T>(&self, ctx: &Context, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.enter(ctx, Purpose::Load { expected_bytes: 0 }, &[], call).and_then(Report::explain)
+        self.enter(ctx, Purpose::Load { expected_bytes: 0 }, &[], call).and_then(RunReport::explain)
     }
 
     /// Runs `call`, in which the library may allocate, once the earlier work on the declared buffers has finished. The
@@ -102,7 +104,7 @@ impl ScopeAllocator {
     ) -> Result<T> {
         let uses: Vec<Use> =
             reads.iter().map(|it| it.read()).chain(writes.iter().map(|it| it.write())).collect();
-        self.enter(ctx, Purpose::Run, &uses, call).and_then(Report::explain)
+        self.enter(ctx, Purpose::Run, &uses, call).and_then(RunReport::explain)
     }
 
     /// Fails only if `call` has not run, or the device has failed.
@@ -112,7 +114,7 @@ impl ScopeAllocator {
         purpose: Purpose,
         uses: &[Use<'_>],
         call: impl FnOnce() -> Result<T>,
-    ) -> Result<(Result<T>, Report)> {
+    ) -> Result<(Result<T>, RunReport)> {
         let Inner { heap, region, .. } = &*self.0;
         ensure!(
             Arc::ptr_eq(ctx.device().heap(), heap),
@@ -186,8 +188,8 @@ impl fmt::Debug for ScopeAllocator {
     }
 }
 
-impl Report {
-    fn explain<T>((outcome, report): (Result<T>, Report)) -> Result<T> {
+impl RunReport {
+    fn explain<T>((outcome, report): (Result<T>, RunReport)) -> Result<T> {
         let cause = |error: Error| report.refusal.map_or(error, |refusal| refusal.error);
         outcome.map_err(cause).map_err(|error| Error::new(error.kind(), error.to_string()))
     }

@@ -12,9 +12,9 @@ use super::{Inner, Purpose};
 use crate::memory::RawBlock;
 
 /// Whatever owns a block's memory.
-pub(super) type Memory = Arc<dyn Any + Send + Sync>;
+pub(super) type BlockOwner = Arc<dyn Any + Send + Sync>;
 
-pub(crate) enum Grant {
+pub(crate) enum Allotment {
     Given(u64),
     /// The run has been refused, and has to stop and fail as soon as it can.
     Overdrawn(u64),
@@ -24,18 +24,18 @@ pub(crate) enum Grant {
 }
 
 impl Inner {
-    pub(super) fn allocate_or_overdraw(&self, bytes: u64) -> Grant {
+    pub(super) fn allocate_or_overdraw(&self, bytes: u64) -> Allotment {
         let own = self.state.lock().own_run().map(|run| (run.purpose, run.report.refusal.is_some()));
         let was_refused = matches!(own, Some((Purpose::Run, true)));
         if !was_refused && let Some(address) = self.allocate(bytes) {
-            return Grant::Given(address);
+            return Allotment::Given(address);
         }
         // A block that can never fit may throw safely: that shape fails every time, so its missing plan is never used.
         let may_overdraw = matches!(own, Some((Purpose::Run, _))) && bytes <= self.heap.capacity();
         if may_overdraw && let Some(address) = self.overdraw(bytes) {
-            return Grant::Overdrawn(address);
+            return Allotment::Overdrawn(address);
         }
-        Grant::Refused
+        Allotment::Refused
     }
 
     /// From the device if the card and `mappedLimit` allow, or else from host memory that the device can reach.
@@ -43,7 +43,7 @@ impl Inner {
         if self.is_on_host() {
             return HostBytes::new(bytes).ok().map(HostBytes::detach);
         }
-        let (span, memory): (_, Memory) = match RawBlock::take_uncounted(&self.heap, bytes) {
+        let (span, memory): (_, BlockOwner) = match RawBlock::take_uncounted(&self.heap, bytes) {
             Ok(block) => (block.span(), Arc::new(block)),
             Err(_) => {
                 let pinned = self.heap.shared.host.allocate_staging(self.heap.index, bytes).ok()?;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::ThreadId;
 
 use super::block::{Block, HostBytes};
-use super::overdraft::Memory;
+use super::overdraft::BlockOwner;
 use super::{Inner, State};
 use crate::backend::CAPTURES;
 use crate::error::{Bytes, Error, ErrorKind, Result};
@@ -33,21 +33,21 @@ pub(super) struct Run {
     /// What its thread has freed, by size.
     spares: BTreeMap<u64, Vec<Block>>,
     /// Other freed blocks that its work may be using.
-    held: Vec<Memory>,
+    held: Vec<BlockOwner>,
     requests: u64,
     /// The bytes that it has taken from the heap.
     taken: u64,
-    pub report: Report,
+    pub report: RunReport,
 }
 
 /// How a run went.
 #[derive(Default)]
-pub(crate) struct Report {
+pub(crate) struct RunReport {
     pub peak_bytes: u64,
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<RunRefusal>,
 }
 
-pub(crate) struct Refusal {
+pub(crate) struct RunRefusal {
     pub error: Error,
     /// What the run would have had, with the block that was refused.
     pub needed_bytes: u64,
@@ -58,7 +58,7 @@ pub(crate) struct Refusal {
 
 /// An allocation, as its run knows it.
 #[derive(Clone, Copy)]
-struct Request {
+struct BlockRequest {
     run: u64,
     purpose: Purpose,
     by_own_thread: bool,
@@ -105,7 +105,7 @@ impl Inner {
         &self,
         purpose: Purpose,
         call: impl FnOnce() -> Result<T>,
-    ) -> Result<(Result<T>, Report)> {
+    ) -> Result<(Result<T>, RunReport)> {
         let figures = &self.heap.runs;
         let (ended, id) = (figures.ended.load(SeqCst), figures.begun.fetch_add(1, SeqCst));
         self.state.lock().runs.push(Run {
@@ -117,7 +117,7 @@ impl Inner {
             held: Vec::new(),
             requests: 0,
             taken: 0,
-            report: Report::default(),
+            report: RunReport::default(),
         });
         // A library that opens a model may synchronize the whole device, which would break a graph that is being
         // captured.
@@ -135,7 +135,7 @@ impl Inner {
         self.heap.driver().synchronize_device(self.heap.index)
     }
 
-    fn end_run(&self, id: u64) -> Report {
+    fn end_run(&self, id: u64) -> RunReport {
         let mut state = self.state.lock();
         let at = state.runs.iter().position(|run| run.id == id).expect("a run is listed until it ends");
         let Run { spares, held, taken, report, .. } = state.runs.remove(at);
@@ -158,7 +158,7 @@ impl Inner {
         let mut state = self.state.lock();
         let by_own_thread = state.own_run().is_some();
         let run = if by_own_thread { state.own_run()? } else { state.runs.first_mut()? };
-        let request = Request { run: run.id, purpose: run.purpose, by_own_thread, bytes };
+        let request = BlockRequest { run: run.id, purpose: run.purpose, by_own_thread, bytes };
         run.requests += 1;
         #[cfg(feature = "testing")]
         if (1..=run.requests).contains(&REFUSED_FROM.load(SeqCst)) {
@@ -191,8 +191,8 @@ impl Inner {
         }
     }
 
-    fn take(&self, request: Request, is_first: bool) -> Result<Block> {
-        let Request { run, purpose, by_own_thread, bytes } = request;
+    fn take(&self, request: BlockRequest, is_first: bool) -> Result<Block> {
+        let BlockRequest { run, purpose, by_own_thread, bytes } = request;
         let region = self.region.as_ref().filter(|_| matches!(purpose, Purpose::Load { .. }));
         if let (Some(region), Purpose::Load { expected_bytes: expected @ 1.. }, true) =
             (region, purpose, is_first)
@@ -224,7 +224,7 @@ impl Inner {
     }
 
     #[cold]
-    fn refuse(&self, request: Request, error: Error) -> Option<u64> {
+    fn refuse(&self, request: BlockRequest, error: Error) -> Option<u64> {
         let (now, later) = self.heap.room_now_and_later(self.region.as_ref()).unwrap_or_default();
         let (figures, mut state) = (&self.heap.runs, self.state.lock());
         let run = state.run_or_oldest(request.run)?;
@@ -233,7 +233,7 @@ impl Inner {
         let error = error
             .during(format_args!("a library's call was refused memory, with {} taken", Bytes(run.taken)));
         run.report.refusal =
-            Some(Refusal { error, needed_bytes: run.taken + request.bytes, awaitable_bytes });
+            Some(RunRefusal { error, needed_bytes: run.taken + request.bytes, awaitable_bytes });
         None
     }
 
@@ -246,7 +246,7 @@ impl Inner {
                     run.spares.entry(block.bytes()).or_default().push(block);
                     return true;
                 }
-                None => Some(Arc::new(block) as Memory),
+                None => Some(Arc::new(block) as BlockOwner),
             },
             None => state.overdrafts.remove(&address),
         };

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 const UNLIMITED: u64 = 1 << 62;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Version {
+enum CgroupVersion {
     One,
     Two,
 }
@@ -19,7 +19,7 @@ enum Version {
 /// Where a hierarchy that accounts for memory can be read.
 #[derive(PartialEq)]
 struct Mount {
-    version: Version,
+    version: CgroupVersion,
     /// The group that `folder` shows. A container may see only its own part of the hierarchy.
     root: PathBuf,
     folder: PathBuf,
@@ -52,8 +52,8 @@ fn mounts(mountinfo: &str, usual: &Path) -> Vec<Mount> {
     let parse = |line: &str| {
         let (mount, system) = line.split_once(" - ")?;
         let version = match system.split(' ').collect::<Vec<_>>()[..] {
-            ["cgroup2", ..] => Version::Two,
-            ["cgroup", _, options] if names_memory(options) => Version::One,
+            ["cgroup2", ..] => CgroupVersion::Two,
+            ["cgroup", _, options] if names_memory(options) => CgroupVersion::One,
             _ => return None,
         };
         let mut paths =
@@ -61,7 +61,9 @@ fn mounts(mountinfo: &str, usual: &Path) -> Vec<Mount> {
         Some(Mount { version, root: paths.next()?.into(), folder: paths.next()?.into() })
     };
     let mut mounts: Vec<_> = mountinfo.lines().filter_map(parse).collect();
-    for (version, folder) in [(Version::Two, usual.to_owned()), (Version::One, usual.join("memory"))] {
+    for (version, folder) in
+        [(CgroupVersion::Two, usual.to_owned()), (CgroupVersion::One, usual.join("memory"))]
+    {
         let mount = Mount { version, root: "/".into(), folder };
         if !mounts.contains(&mount) {
             mounts.push(mount);
@@ -79,8 +81,8 @@ fn limits_of(membership: &str, mounts: &[Mount]) -> Vec<Limit> {
     let mut limits = Vec::new();
     for (controllers, group) in membership.lines().filter_map(|it| it.split_once(':')?.1.split_once(':')) {
         let version = match controllers {
-            "" => Version::Two,
-            _ if names_memory(controllers) => Version::One,
+            "" => CgroupVersion::Two,
+            _ if names_memory(controllers) => CgroupVersion::One,
             _ => continue,
         };
         for mount in mounts.iter().filter(|mount| mount.version == version) {
@@ -92,10 +94,10 @@ fn limits_of(membership: &str, mounts: &[Mount]) -> Vec<Limit> {
     limits
 }
 
-fn limit_in(folder: &Path, version: Version, is_innermost: bool) -> Option<Limit> {
+fn limit_in(folder: &Path, version: CgroupVersion, is_innermost: bool) -> Option<Limit> {
     let (file, unevictable) = match version {
-        Version::One => ("memory.limit_in_bytes", ["total_rss", "total_shmem"]),
-        Version::Two => ("memory.max", ["anon", "shmem"]),
+        CgroupVersion::One => ("memory.limit_in_bytes", ["total_rss", "total_shmem"]),
+        CgroupVersion::Two => ("memory.max", ["anon", "shmem"]),
     };
     // Version 2 spells "no limit" as a word.
     let own: u64 = read_to_string(folder.join(file)).ok()?.trim().parse().ok()?;

@@ -26,9 +26,9 @@ pub(crate) trait Compute {
     fn solve(&self, stream: RawStream, routine: &Routine, workspace: Span) -> Result<()>;
 
     /// Compiles CUDA C for a device, which need not be open.
-    fn compile(&self, device: usize, name: &str, source: &str) -> Result<Image>;
+    fn compile(&self, device: usize, name: &str, source: &str) -> Result<KernelImage>;
     /// Loads a kernel, which stays until the device is closed.
-    fn load_kernel(&self, device: usize, image: &Image, name: &str) -> Result<RawKernel>;
+    fn load_kernel(&self, device: usize, image: &KernelImage, name: &str) -> Result<RawKernel>;
     /// Launches a kernel of the stream's device, with the bytes of each of its parameters.
     fn launch(&self, stream: RawStream, kernel: RawKernel, shape: &Geometry, values: &[&[u8]]) -> Result<()>;
 
@@ -229,7 +229,7 @@ pub(crate) struct Routine {
 
 /// Compiled device code.
 #[derive(Default)]
-pub(crate) struct Image {
+pub(crate) struct KernelImage {
     pub ptx: String,
     /// Machine code for one kind of GPU, or nothing. Unlike PTX it may come from a toolkit newer than the driver.
     pub cubin: Vec<u8>,

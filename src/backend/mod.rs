@@ -1,12 +1,15 @@
 //! The one trait between ctxpool and a device, and the choice of its implementation.
 
 pub(crate) mod cgroup;
+#[allow(unsafe_code)]
 mod cuda;
 mod fingerprint;
+#[allow(unsafe_code)]
 mod host;
 mod maths;
 mod poison;
 #[cfg(test)]
+#[allow(unsafe_code)]
 mod tests;
 mod types;
 

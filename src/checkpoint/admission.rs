@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::CheckpointOptions;
 use super::engine::{Engine, ScopeState};
-use super::history::Standing;
+use super::history::WriterStatus;
 use super::options::{RETAINED, Requester};
 use crate::error::{Result, ensure, err};
 use crate::store::claim::claimant;
@@ -20,7 +20,7 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 const CLAIM_TRIES: usize = 20;
 
 /// A writer, and the generation that its own will follow.
-type Opened = (Box<dyn Writer>, Option<Id>);
+type OpenedWriter = (Box<dyn Writer>, Option<Id>);
 
 pub(super) struct Admitted {
     pub writer: Box<dyn Writer>,
@@ -53,14 +53,14 @@ impl Engine {
     ) -> Result<Admitted> {
         let requester = options.requester;
         ensure!(
-            requester == Requester::Termination || !scope.last.lock().has_begun(),
+            requester == Requester::Termination || !scope.final_checkpoint.lock().has_begun(),
             Checkpoint,
             "this scope's final checkpoint has been asked for, and none may follow it"
         );
         // Only a checkpoint that someone asks for now may take back a claim. A periodic or final one got its
         // `overwrite` long before the process that has since replaced this one.
         let is_attended = matches!(requester, Requester::Program | Requester::Operator { .. });
-        let check_started = |(writer, previous): &Opened| {
+        let check_started = |(writer, previous): &OpenedWriter| {
             ensure!(
                 requester != Requester::Operator { continuing: true } || previous.is_some(),
                 Checkpoint,
@@ -87,8 +87,8 @@ impl Engine {
         directory: &Path,
         options: &CheckpointOptions,
         may_take_back: bool,
-        check: impl Fn(&Opened) -> Result<()>,
-    ) -> Result<Opened> {
+        check: impl Fn(&OpenedWriter) -> Result<()>,
+    ) -> Result<OpenedWriter> {
         for _ in 0..CLAIM_TRIES {
             let mut opened = self.open_writer(scope, directory, options, may_take_back)?;
             check(&opened)?;
@@ -109,15 +109,15 @@ impl Engine {
         directory: &Path,
         options: &CheckpointOptions,
         may_take_back: bool,
-    ) -> Result<Opened> {
+    ) -> Result<OpenedWriter> {
         options.validate()?;
-        let standing = |root: &Path| scope.history.lock().standing.get(root).copied();
+        let writer_status = |root: &Path| scope.history.lock().writer_status.get(root).copied();
         // A scope that has claimed or restored the directory waits for the lock, which the writer that it replaces may
         // hold for one last save. Any other is refused at once.
         let give_up_at = Instant::now().checked_add(self.timeout(&options.control));
         let wait = |root: &Path| {
-            let has_the_right = match standing(root) {
-                Some(Standing::Claimed(_)) => claimant(root) == Some(scope.id),
+            let has_the_right = match writer_status(root) {
+                Some(WriterStatus::Claimed(_)) => claimant(root) == Some(scope.id),
                 other => other.is_some(),
             };
             let waits = has_the_right && give_up_at.is_none_or(|at| Instant::now() < at);
@@ -131,9 +131,9 @@ impl Engine {
         let latest = scope.history.lock().access.filter(|_| is_from_outside);
         let mut writer =
             store_at(directory)?.writer(latest.unwrap_or(options.access()), &self.sweeper, &wait)?;
-        let (chosen, replacing, is_fenced) = match standing(&writer.next().root) {
-            Some(Standing::Follows(other)) => (None, Some(other), false),
-            Some(Standing::Claimed(chosen)) => {
+        let (chosen, replacing, is_fenced) = match writer_status(&writer.next().root) {
+            Some(WriterStatus::Follows(other)) => (None, Some(other), false),
+            Some(WriterStatus::Claimed(chosen)) => {
                 (chosen, None, writer.claimant().is_some_and(|it| it != scope.id))
             }
             None => (None, None, false),
@@ -186,11 +186,11 @@ fn claim(
     }
     let mut history = scope.history.lock();
     let chosen = (!matches!(options.requester, Requester::Operator { .. })).then_some(writer.next().access);
-    let earlier = match history.standing.get(&writer.next().root) {
-        Some(Standing::Claimed(earlier)) => *earlier,
+    let earlier = match history.writer_status.get(&writer.next().root) {
+        Some(WriterStatus::Claimed(earlier)) => *earlier,
         _ => None,
     };
-    history.standing.insert(writer.next().root.clone(), Standing::Claimed(chosen.or(earlier)));
+    history.writer_status.insert(writer.next().root.clone(), WriterStatus::Claimed(chosen.or(earlier)));
     history.access = chosen.or(history.access);
     history.known.extend(previous);
     Ok(true)

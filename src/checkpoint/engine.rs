@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use super::history::History;
 
 use super::locks::LockTarget;
-use super::options::Control;
+use super::options::OperationControl;
 use super::schedule::Periodic;
 use super::states::{Registered, States};
 use super::stats::{Counters, Failures};
 use super::suspend::Suspension;
-use super::termination::Final;
+use super::termination::FinalCheckpoint;
 use super::timetable::Timetable;
 use super::{CheckpointResult, Checkpointable, PendingCheckpoint};
 use crate::backend::Driver;
@@ -50,7 +50,7 @@ pub(crate) struct Engine {
     pub(super) suspension: Mutex<Option<Suspension>>,
     /// Takes the place of the cut while memory is parked: it keeps a resume from starting during a save. Unlike a cut,
     /// it can be had when a device is poisoned.
-    pub(super) stillness: Mutex<()>,
+    pub(super) parked_lock: Mutex<()>,
     /// Dropping the sender ends the thread that suspends an idle runtime.
     pub(super) idle_watch: Mutex<Option<crossbeam_channel::Sender<()>>>,
     /// The asynchronous checkpoints that may not have ended, and their directories.
@@ -75,7 +75,7 @@ pub(super) struct ScopeState {
     /// Used only under the scope's lock.
     pub history: Mutex<History>,
     pub timers: Mutex<Vec<Arc<Periodic>>>,
-    pub last: Mutex<Final>,
+    pub final_checkpoint: Mutex<FinalCheckpoint>,
     /// The failures of its asynchronous checkpoints. Health reports them, since nobody has to look at the futures.
     pub failures: Failures,
     /// When a buffer, state or scope inside it last began to go.
@@ -120,7 +120,7 @@ impl Engine {
             states: States::default(),
             locks: ScopeLocks::default(),
             suspension: Mutex::default(),
-            stillness: Mutex::default(),
+            parked_lock: Mutex::default(),
             idle_watch: Mutex::default(),
             writes: Mutex::default(),
             membership: Mutex::default(),
@@ -158,7 +158,7 @@ impl Engine {
         self.scopes.lock().under(prefix).map(|(_, scope)| scope.clone()).collect()
     }
 
-    pub(super) fn timeout(&self, control: &Control) -> Duration {
+    pub(super) fn timeout(&self, control: &OperationControl) -> Duration {
         control.timeout.unwrap_or(self.cut_timeout)
     }
 
@@ -237,7 +237,7 @@ impl Engine {
     /// After the root scope and the gate have closed: waits for what is being written, and says whether the
     /// driver can still be called.
     pub fn finish(&self) -> bool {
-        let _lock = self.take_lock(LockTarget::Everything, &Control::default(), &|_| Ok(()));
+        let _lock = self.take_lock(LockTarget::Everything, &OperationControl::default(), &|_| Ok(()));
         self.pager.close();
         self.sweeper.wait();
         let released = self.suspension.lock().take().is_some_and(|suspension| suspension.released);

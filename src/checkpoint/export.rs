@@ -10,9 +10,9 @@ use super::snapshot::Snapshot;
 use crate::backend::Span;
 use crate::error::Result;
 use crate::memory::Gather;
-use crate::store::contract::Sink;
+use crate::store::contract::ByteSink;
 use crate::store::draft;
-use crate::store::io::Output;
+use crate::store::io::FileSink;
 use crate::store::metadata::{self, ByScope};
 use crate::store::safetensors::{self, Tensor};
 
@@ -28,7 +28,7 @@ impl Engine {
         draft::replace(path, options.access(), keeps_permissions, |draft| {
             self.write_export(
                 prefix,
-                &|bytes| Ok(Box::new(Output::create(draft, options.access(), bytes)?)),
+                &|bytes| Ok(Box::new(FileSink::create(draft, options.access(), bytes)?)),
                 options,
             )
         })
@@ -43,7 +43,7 @@ impl Engine {
     fn write_export(
         &self,
         prefix: &str,
-        create: &dyn Fn(u64) -> Result<Box<dyn Sink>>,
+        create: &dyn Fn(u64) -> Result<Box<dyn ByteSink>>,
         options: &CheckpointOptions,
     ) -> Result<()> {
         let (_paused, scope) = (self.arrive()?, self.scope(prefix)?);

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::engine::{Engine, ScopeState};
-use super::loader::{JobPart, Loader, Made, ReadJob, Requirements, Wanted, are_remote, make_missing};
-use super::options::Control;
+use super::loader::{
+    JobPart, Loader, NewBuffers, ReadJob, Requirements, WantedBuffer, are_remote, make_missing,
+};
+use super::options::OperationControl;
 use super::quiesce::{Intent, Quiesced};
 use super::results::ProgressTracker;
 use crate::error::{Error, ErrorKind, Result};
@@ -22,11 +24,11 @@ const PINNED_FOR: Duration = Duration::from_millis(100);
 pub(super) struct Filling<'a, 'e> {
     pub engine: &'e Engine,
     pub scope: &'a ScopeState,
-    pub wanted: &'a [Wanted<'a>],
+    pub wanted: &'a [WantedBuffer<'a>],
     pub jobs: &'a [ReadJob<'a>],
     pub by: Overwriter,
     pub staging_limit: u64,
-    pub control: &'a Control,
+    pub control: &'a OperationControl,
     /// Adds advice to a failure to read the files.
     pub in_the_files: &'a dyn Fn(Error) -> Error,
     /// Has the last word on the files, once they have been read through and before anything changes.
@@ -120,7 +122,7 @@ impl<'e> Filling<'_, 'e> {
         })
     }
 
-    fn retrying(&self, attempt: impl FnMut() -> Result<Made>) -> Result<Made> {
+    fn retrying(&self, attempt: impl FnMut() -> Result<NewBuffers>) -> Result<NewBuffers> {
         let give_up = || self.scope.check_open().and_then(|()| self.control.check_waiting());
         let heap = self.engine.memory.devices[self.wanted.first().map_or(0, |first| first.device)].heap();
         self.control.waiting(|deadline| {
@@ -178,7 +180,7 @@ impl<'e> Filling<'_, 'e> {
         let (cut_wait, mut buffers) = (asked.elapsed(), BTreeMap::new());
         quiesced.drain(Intent::Write, control)?;
         for indices in turns.values() {
-            let own: Vec<Wanted> = indices.iter().map(|&index| wanted[index]).collect();
+            let own: Vec<WantedBuffer> = indices.iter().map(|&index| wanted[index]).collect();
             let part = |part: &JobPart| JobPart {
                 buffer: part.buffer.and_then(|index| indices.binary_search(&index).ok()),
                 ..*part

@@ -11,7 +11,7 @@ use super::layout::{BufferList, Layout};
 use crate::memory::{Buffer, Names};
 use crate::store::fs::Access;
 use crate::store::manifest::{BufferRecord, Id};
-use crate::store::retention::Spared;
+use crate::store::retention::SparedGenerations;
 
 /// How many directories a scope can take turns among and still save incrementally to each.
 const BASES: usize = 4;
@@ -21,7 +21,7 @@ pub(super) struct History {
     /// The generations that this scope wrote or restored from, less those that it has since written over.
     pub known: HashSet<Id>,
     /// By directory. See the note on fencing in [`crate::store::claim`].
-    pub standing: HashMap<PathBuf, Standing>,
+    pub writer_status: HashMap<PathBuf, WriterStatus>,
     /// Who the program last let read a checkpoint.
     pub access: Option<Access>,
     /// By device, how much had changed at the latest save that had files to compare with. Empty until then.
@@ -38,7 +38,7 @@ pub(super) struct History {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Standing {
+pub(super) enum WriterStatus {
     /// The scope restored the newest generation while this other writer had the claim, and so may replace that writer.
     Follows(Id),
     /// The scope has claimed the directory. The value is the access that the program chose for it, if any.
@@ -51,7 +51,7 @@ pub(super) struct Base {
     pub root: PathBuf,
     pub number: u64,
     pub layout: Layout,
-    pub spared: Arc<Mutex<Spared>>,
+    pub spared: Arc<Mutex<SparedGenerations>>,
 }
 
 impl History {

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::memory::Gather;
 use crate::store::manifest::{BufferRecord, Manifest, PartRecord, to_json};
 use crate::store::safetensors::{self, Tensor};
-use crate::store::shard::{Stamp, Stored};
+use crate::store::shard::{Stamp, StoredShard};
 
 /// The size of a large buffer's ranges, and the most that is packed into one shard.
 const SHARD_BYTES: u64 = 32 << 20;
@@ -159,7 +159,7 @@ pub(super) struct ShardState {
     /// The fingerprint of each part. Empty until this process has taken them.
     pub prints: Arc<[u128]>,
     /// The file that holds it, if there is one.
-    pub stored: Option<Arc<Stored>>,
+    pub stored: Option<Arc<StoredShard>>,
 }
 
 impl ShardState {
@@ -200,7 +200,7 @@ impl Layout {
             Some(ShardState {
                 shard,
                 prints: Arc::default(),
-                stored: Some(Arc::new(Stored::new(record, stamp))),
+                stored: Some(Arc::new(StoredShard::new(record, stamp))),
             })
         });
         Layout { slots: slots.collect(), buffer_list: Arc::default() }

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::LoadOptions;
 use super::engine::Engine;
 use super::filling::Filling;
-use super::loader::{JobInput, JobPart, ReadJob, Wanted};
+use super::loader::{JobInput, JobPart, ReadJob, WantedBuffer};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::memory::{Buffer, Overwriter};
@@ -64,7 +64,7 @@ impl Engine {
 }
 
 /// Large tensors are split between jobs. Small neighbours share one, if they are converted alike.
-fn plan(model: &Model, device: usize, floats: Option<DType>) -> (Vec<Wanted<'_>>, Vec<ReadJob<'_>>) {
+fn plan(model: &Model, device: usize, floats: Option<DType>) -> (Vec<WantedBuffer<'_>>, Vec<ReadJob<'_>>) {
     let (mut wanted, mut jobs) = (Vec::new(), Vec::<ReadJob>::new());
     for file in &model.files {
         // Where in the file the last job began and has got to, and its conversion.
@@ -91,7 +91,13 @@ fn plan(model: &Model, device: usize, floats: Option<DType>) -> (Vec<Wanted<'_>>
                 };
                 jobs.last_mut().expect("one is open").parts.push(part);
             }
-            wanted.push(Wanted { name: &tensor.name, dtype, shape: &tensor.shape, device, address: None });
+            wanted.push(WantedBuffer {
+                name: &tensor.name,
+                dtype,
+                shape: &tensor.shape,
+                device,
+                address: None,
+            });
         }
     }
     (wanted, jobs)

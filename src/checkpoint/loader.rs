@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::engine::{Engine, ScopeState};
-use super::options::Control;
+use super::options::OperationControl;
 use super::results::ProgressTracker;
 use crate::backend::{Span, Transfer};
 use crate::dtype::DType;
@@ -16,7 +16,7 @@ use crate::error::{Detail, Result, ensure, err};
 use crate::gate::Caller;
 use crate::gate::Touch;
 use crate::memory::{
-    Buffer, Copier, Need, Overwriter, Pin, Region, Route, Target, TempMemory, block_size, enqueue,
+    Buffer, Copier, Destination, Need, Overwriter, Pin, Region, Route, TempMemory, block_size, enqueue,
     is_impatient,
 };
 use crate::parallel;
@@ -31,7 +31,7 @@ use crate::stream::Marks;
 
 /// A buffer that the files hold.
 #[derive(Clone, Copy)]
-pub(super) struct Wanted<'a> {
+pub(super) struct WantedBuffer<'a> {
     /// Within the scope.
     pub name: &'a str,
     pub dtype: DType,
@@ -92,7 +92,7 @@ impl ReadJob<'_> {
     pub fn run(
         &self,
         copier: &Copier,
-        to: Option<&[Target]>,
+        to: Option<&[Destination]>,
         scratch: &mut Aligned,
         tracker: &ProgressTracker,
     ) -> Result<()> {
@@ -142,10 +142,10 @@ pub(super) struct Loader<'a> {
 }
 
 /// A wanted buffer's full name, and the buffer of that name if there is one.
-type Found = (Arc<str>, Option<Buffer>);
+type NameAndBuffer = (Arc<str>, Option<Buffer>);
 
-fn find(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Vec<Found>> {
-    let find = |Wanted { name, dtype, shape, .. }: &Wanted<'_>| {
+fn find(engine: &Engine, scope: &ScopeState, wanted: &[WantedBuffer<'_>]) -> Result<Vec<NameAndBuffer>> {
+    let find = |WantedBuffer { name, dtype, shape, .. }: &WantedBuffer<'_>| {
         let full: Arc<str> = format!("{}{name}", scope.prefix).into();
         check_name(name).and_then(|()| check_name(&full)).map_err(|why| {
             let start: String = name.chars().take(40).collect();
@@ -166,12 +166,12 @@ fn find(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Ve
 }
 
 /// The buffers that were missing, still without names, and the pins that keep every region of the wanted ones resident.
-pub(super) struct Made {
+pub(super) struct NewBuffers {
     buffers: Vec<Option<Buffer>>,
     pins: PrefixMap<Pin>,
 }
 
-impl Made {
+impl NewBuffers {
     pub fn has_pins(&self) -> bool {
         !self.pins.is_empty()
     }
@@ -182,11 +182,11 @@ pub(super) struct Requirements {
     pub regions: PrefixMap<Arc<Region>>,
     /// The missing buffers' blocks, by device and by region, where 0 is none.
     pub missing: BTreeMap<(usize, u64), u64>,
-    found: Vec<Found>,
+    found: Vec<NameAndBuffer>,
 }
 
 impl Requirements {
-    pub fn of(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Requirements> {
+    pub fn of(engine: &Engine, scope: &ScopeState, wanted: &[WantedBuffer<'_>]) -> Result<Requirements> {
         let (found, names) = (find(engine, scope, wanted)?, &engine.memory.shared.names);
         let (mut regions, mut missing) = (PrefixMap::new(), BTreeMap::<_, u64>::new());
         let has_regions = names.has_regions();
@@ -209,7 +209,11 @@ impl Requirements {
 }
 
 /// Makes all of the missing buffers or none, so that nothing is held while [`crate::memory::Heap::with_retry`] waits.
-pub(super) fn make_missing(engine: &Engine, scope: &ScopeState, wanted: &[Wanted<'_>]) -> Result<Made> {
+pub(super) fn make_missing(
+    engine: &Engine,
+    scope: &ScopeState,
+    wanted: &[WantedBuffer<'_>],
+) -> Result<NewBuffers> {
     let needs = Requirements::of(engine, scope, wanted)?;
     let heap = |device: usize| engine.memory.devices[device].heap();
     let attempt = || {
@@ -241,7 +245,7 @@ pub(super) fn make_missing(engine: &Engine, scope: &ScopeState, wanted: &[Wanted
             .into_iter()
             .zip(&needs.found)
             .map(|((_, buffer), (_, before))| buffer.filter(|_| before.is_none()));
-        Ok(Made { buffers: made.collect(), pins })
+        Ok(NewBuffers { buffers: made.collect(), pins })
     };
     attempt().map_err(|error: crate::Error| match error.detail() {
         Detail::Shortage { device, .. } => {
@@ -252,7 +256,12 @@ pub(super) fn make_missing(engine: &Engine, scope: &ScopeState, wanted: &[Wanted
 }
 
 /// Makes the buffers that were not found.
-fn make(engine: &Engine, found: &mut [Found], wanted: &[Wanted<'_>], pins: &PrefixMap<Pin>) -> Result<()> {
+fn make(
+    engine: &Engine,
+    found: &mut [NameAndBuffer],
+    wanted: &[WantedBuffer<'_>],
+    pins: &PrefixMap<Pin>,
+) -> Result<()> {
     // Those that can have their old addresses go first, so that none is displaced by one that cannot.
     let mut earlier_uses = Marks::default();
     for at_old_address in [true, false] {
@@ -276,8 +285,8 @@ impl<'a> Loader<'a> {
     pub fn prepare(
         engine: &'a Engine,
         scope: &'a ScopeState,
-        wanted: &[Wanted<'_>],
-        made: &'a Made,
+        wanted: &[WantedBuffer<'_>],
+        made: &'a NewBuffers,
         is_remote: bool,
     ) -> Result<Loader<'a>> {
         let mut found = find(engine, scope, wanted)?;
@@ -323,7 +332,7 @@ impl<'a> Loader<'a> {
         &'b self,
         jobs: &'b [ReadJob<'b>],
         staging_limit: u64,
-        control: &Control,
+        control: &OperationControl,
     ) -> Result<Verified<'b>> {
         let mut staging = self.stage(jobs, staging_limit)?;
         let twice: Vec<&ReadJob> =
@@ -341,18 +350,21 @@ impl<'a> Loader<'a> {
 
     /// For files that have been verified already, and are now read straight into place.
     pub fn trusting<'b>(&'b self, jobs: &'b [ReadJob<'b>]) -> Verified<'b> {
-        let tracker = ProgressTracker::new(&Control::default(), self.engine.gate(), &self.scope.prefix, 0);
+        let tracker =
+            ProgressTracker::new(&OperationControl::default(), self.engine.gate(), &self.scope.prefix, 0);
         Verified { loader: self, staging: StagedWrites::default(), twice: jobs.iter().collect(), tracker }
     }
 
-    fn target(&self, &JobPart { buffer, offset, bytes }: &JobPart) -> Target {
+    fn target(&self, &JobPart { buffer, offset, bytes }: &JobPart) -> Destination {
         match buffer.map(|index| &self.buffers[index]) {
             Some(buffer) => {
-                Target::new(buffer.device(), Span { address: buffer.span().address + offset, bytes })
+                Destination::new(buffer.device(), Span { address: buffer.span().address + offset, bytes })
             }
-            None => {
-                Target { device: self.buffers[0].device(), span: Span { address: 0, bytes }, skipped: true }
-            }
+            None => Destination {
+                device: self.buffers[0].device(),
+                span: Span { address: 0, bytes },
+                skipped: true,
+            },
         }
     }
 
@@ -418,7 +430,7 @@ impl<'a> Loader<'a> {
 #[derive(Default)]
 struct StagedWrites {
     /// Where each job is read to at first. `None` for one that has to be read twice.
-    targets: Vec<Option<Vec<Target>>>,
+    targets: Vec<Option<Vec<Destination>>>,
     /// For each device, from the spare memory to the live buffers.
     copies: Vec<Vec<Transfer>>,
     temps: Vec<TempMemory>,
@@ -450,7 +462,8 @@ impl Verified<'_> {
                 enqueue(&*copier.stream(device)?, copies.iter().copied(), Route::WithinDevice)?;
             }
             parallel::map_on(*threads, &self.twice, |scratch, job| {
-                let targets: Vec<Target> = job.parts.iter().map(|part| self.loader.target(part)).collect();
+                let targets: Vec<Destination> =
+                    job.parts.iter().map(|part| self.loader.target(part)).collect();
                 job.run(copier, Some(&targets), scratch, &self.tracker)
             })
         })?;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::engine::{Engine, ScopeState};
-use super::options::Control;
+use super::options::OperationControl;
 use crate::error::{Error, Result, err};
 use crate::gate::{ScopeLock, time_left};
 
@@ -35,7 +35,7 @@ impl Engine {
     pub(super) fn take_lock(
         &self,
         target: LockTarget<'_>,
-        control: &Control,
+        control: &OperationControl,
         give_up: &dyn Fn(bool) -> Result<()>,
     ) -> Result<ScopeLock> {
         let lock = control.waiting(|deadline| self.locks.take(target.key(), deadline, give_up))?;
@@ -44,12 +44,12 @@ impl Engine {
         })
     }
 
-    pub(super) fn too_late(&self, control: &Control, what: &str) -> Error {
+    pub(super) fn too_late(&self, control: &OperationControl, what: &str) -> Error {
         err!(Checkpoint, "gave up after {:?} waiting for {what}. Nothing has changed", self.timeout(control))
     }
 
     /// The caller's leases are paused only if it has to wait, since whoever is ahead may be waiting for them.
-    pub(super) fn lock(&self, scope: &ScopeState, control: &Control) -> Result<ScopeLock> {
+    pub(super) fn lock(&self, scope: &ScopeState, control: &OperationControl) -> Result<ScopeLock> {
         self.gate().check_may_cut()?;
         let paused = OnceCell::new();
         self.take_lock(LockTarget::Scope(&scope.prefix), control, &|waits| {
@@ -61,7 +61,7 @@ impl Engine {
     }
 
     /// A lock under which the devices can be used. Like any caller, waits for a suspension to end.
-    pub(super) fn lock_awake(&self, scope: &ScopeState, control: &Control) -> Result<ScopeLock> {
+    pub(super) fn lock_awake(&self, scope: &ScopeState, control: &OperationControl) -> Result<ScopeLock> {
         let (gate, timeout) = (self.gate(), self.timeout(control));
         let usual = Instant::now().checked_add(timeout);
         loop {

@@ -18,7 +18,7 @@ pub(super) const RETAINED: usize = 2;
 
 /// What every operation that takes the cut can be told.
 #[derive(Clone, Default)]
-pub(crate) struct Control {
+pub(crate) struct OperationControl {
     pub timeout: Option<Duration>,
     pub progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
     give_up: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
@@ -28,10 +28,10 @@ pub(crate) struct Control {
     waited: Arc<Mutex<Duration>>,
 }
 
-impl Control {
+impl OperationControl {
     /// A copy for one operation, with all of its timeout before it.
-    pub fn afresh(&self) -> Control {
-        Control { waited: Arc::default(), ..self.clone() }
+    pub fn afresh(&self) -> OperationControl {
+        OperationControl { waited: Arc::default(), ..self.clone() }
     }
 
     /// Runs one of the operation's waits, giving it the moment at which its timeout, if it has one, runs out.
@@ -65,7 +65,7 @@ impl Control {
     }
 }
 
-impl fmt::Debug for Control {
+impl fmt::Debug for OperationControl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Control").field("timeout", &self.timeout).finish_non_exhaustive()
     }
@@ -128,7 +128,7 @@ pub(crate) enum Requester {
 /// How to write a checkpoint.
 #[derive(Clone, Debug)]
 pub struct CheckpointOptions {
-    pub(crate) control: Control,
+    pub(crate) control: OperationControl,
     pub(crate) overwrite: bool,
     /// With `None`, a final checkpoint or one from outside goes on as the directory's newest generation did.
     pub(crate) retain: Option<usize>,
@@ -144,7 +144,7 @@ pub struct CheckpointOptions {
 impl Default for CheckpointOptions {
     fn default() -> Self {
         CheckpointOptions {
-            control: Control::default(),
+            control: OperationControl::default(),
             overwrite: false,
             retain: None,
             requester: Requester::Program,
@@ -224,7 +224,7 @@ impl CheckpointOptions {
 /// What to restore, and where.
 #[derive(Clone, Debug, Default)]
 pub struct RestoreOptions {
-    pub(crate) control: Control,
+    pub(crate) control: OperationControl,
     pub(crate) generation: Option<u64>,
     pub(crate) devices: BTreeMap<usize, usize>,
     pub(crate) staging_limit: Option<u64>,
@@ -257,7 +257,7 @@ impl RestoreOptions {
 /// Which of a model's tensors to load, and as what.
 #[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
-    pub(crate) control: Control,
+    pub(crate) control: OperationControl,
     pub(crate) tensors: Option<Vec<String>>,
     pub(crate) floats: Option<DType>,
 }
@@ -302,7 +302,7 @@ pub enum SuspendLevel {
 /// How to suspend.
 #[derive(Clone, Debug, Default)]
 pub struct SuspendOptions {
-    pub(crate) control: Control,
+    pub(crate) control: OperationControl,
     pub(crate) resume_on_demand: bool,
 }
 

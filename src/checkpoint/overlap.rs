@@ -25,7 +25,7 @@ const STAGES: u64 = 8;
 /// A copy within the device that is this long is a launch of its own. One launch for all would hold the whole card.
 const ALONE: u64 = 16 << 20;
 
-struct Copy<'a> {
+struct BufferCopy<'a> {
     transfer: Transfer,
     buffer: &'a Buffer,
     route: Route,
@@ -33,7 +33,7 @@ struct Copy<'a> {
 
 /// Copies that have been promised. If it is dropped instead, none is made.
 pub(super) struct Overlap {
-    stages: Vec<Stage>,
+    stages: Vec<CopyStage>,
     /// By device. Declared before `copier`, so that they are dropped before it gives their streams back.
     promises: BTreeMap<usize, Promise>,
     copier: Copier,
@@ -42,7 +42,7 @@ pub(super) struct Overlap {
     _freeze: Freeze,
 }
 
-struct Stage {
+struct CopyStage {
     device: usize,
     route: Route,
     transfers: Vec<Transfer>,
@@ -69,7 +69,7 @@ impl Overlap {
             for (transfer, address) in transfers.zip(shard.buffer_addresses()).filter(|(it, _)| it.bytes > 0)
             {
                 let Some(buffer) = by_place.get(&(shard.device, address)) else { return Ok(None) };
-                copies.push(Copy { transfer, buffer, route });
+                copies.push(BufferCopy { transfer, buffer, route });
             }
         }
 
@@ -82,15 +82,15 @@ impl Overlap {
             _freeze: freeze(),
         };
         for stage in in_stages(copies).chunk_by(|a, b| a.0 == b.0) {
-            let ((device, _), Copy { route, .. }) = stage[0];
+            let ((device, _), BufferCopy { route, .. }) = stage[0];
             let stream = overlap.copier.stream(device)?;
             let end = overlap.promises.entry(device).or_insert_with(|| Promise::new(stream)).stream().mark();
-            for (_, Copy { buffer, .. }) in stage {
+            for (_, BufferCopy { buffer, .. }) in stage {
                 buffer.tracker().add_copy(&end);
                 overlap.exposure = overlap.exposure.max(buffer.exposure());
             }
             let transfers = stage.iter().map(|(_, copy)| copy.transfer).collect();
-            overlap.stages.push(Stage { device, route, transfers, end });
+            overlap.stages.push(CopyStage { device, route, transfers, end });
         }
         Ok(Some(overlap))
     }
@@ -99,7 +99,7 @@ impl Overlap {
     pub fn copy(mut self) -> Result<()> {
         let (stages, promises) = (std::mem::take(&mut self.stages), std::mem::take(&mut self.promises));
         self.copier.finishing(move || {
-            for Stage { device, route, mut transfers, end } in stages {
+            for CopyStage { device, route, mut transfers, end } in stages {
                 let stream = promises[&device].stream();
                 transfers
                     .extract_if(.., |it| route == Route::WithinDevice && it.bytes >= ALONE)
@@ -114,8 +114,9 @@ impl Overlap {
 
 /// Gives each copy its device and its stage there, and sorts them by that. Those within the device come first, then
 /// the short ones, and then the rest in the order in which the last step wrote them, as the next probably will.
-fn in_stages(mut copies: Vec<Copy<'_>>) -> Vec<((usize, u64), Copy<'_>)> {
-    let is_long = |copy: &Copy<'_>| copy.route == Route::AcrossBus && copy.transfer.bytes >= ENGINE_BYTES;
+fn in_stages(mut copies: Vec<BufferCopy<'_>>) -> Vec<((usize, u64), BufferCopy<'_>)> {
+    let is_long =
+        |copy: &BufferCopy<'_>| copy.route == Route::AcrossBus && copy.transfer.bytes >= ENGINE_BYTES;
     let mut long: Vec<_> = copies.extract_if(.., |copy| is_long(copy)).collect();
     long.sort_by_cached_key(|copy| copy.buffer.tracker().last_write());
     let total: u64 = long.iter().map(|copy| copy.transfer.bytes).sum();
@@ -135,16 +136,16 @@ fn in_stages(mut copies: Vec<Copy<'_>>) -> Vec<((usize, u64), Copy<'_>)> {
 }
 
 /// Compares a shard's bytes, as they come, with the fingerprints of its parts.
-pub(super) struct Check<'a> {
+pub(super) struct FingerprintCheck<'a> {
     slot: &'a ShardState,
     part: usize,
     seen: u64,
     print: HostFingerprint,
 }
 
-impl<'a> Check<'a> {
-    pub fn of(slot: &'a ShardState) -> Check<'a> {
-        Check { slot, part: 0, seen: 0, print: HostFingerprint::default() }
+impl<'a> FingerprintCheck<'a> {
+    pub fn of(slot: &'a ShardState) -> FingerprintCheck<'a> {
+        FingerprintCheck { slot, part: 0, seen: 0, print: HostFingerprint::default() }
     }
 
     pub fn add(&mut self, mut piece: &[u8]) -> Result<()> {

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::engine::{Engine, ScopeState};
-use super::options::Control;
+use super::options::OperationControl;
 use crate::error::Result;
 use crate::gate::{Cut, Reach, time_left};
 use crate::memory::Frozen;
-use crate::residency::{Image, Parked, Source};
+use crate::residency::{Image, Parked, RegionBytes};
 use crate::stream::Marks;
 use crate::sync::RECHECK;
 
@@ -20,7 +20,7 @@ const LEAST_FOR_WORK: Duration = Duration::from_millis(100);
 
 pub(super) struct Quiesced<'a> {
     /// By region.
-    sources: HashMap<u64, Source>,
+    sources: HashMap<u64, RegionBytes>,
     frozen: Option<Frozen>,
     /// A copy of everything that is not in an evicted region, if there is one.
     pub image: Option<Arc<Image>>,
@@ -31,13 +31,13 @@ pub(super) struct Quiesced<'a> {
 
 /// What [`Quiesced::freeze`] holds.
 pub(super) struct Freeze {
-    _sources: HashMap<u64, Source>,
+    _sources: HashMap<u64, RegionBytes>,
     _frozen: Option<Frozen>,
 }
 
 enum HeldBy<'a> {
     Cut { _cut: Cut },
-    Parked { _parked: Arc<Parked>, _stillness: MutexGuard<'a, ()> },
+    Parked { _parked: Arc<Parked>, _parked_lock: MutexGuard<'a, ()> },
 }
 
 /// What is about to be done to a scope's buffers.
@@ -49,7 +49,7 @@ pub(super) enum Intent {
 
 impl Engine {
     /// Holds a scope still, under its lock.
-    pub(super) fn quiesce(&self, scope: &ScopeState, control: &Control) -> Result<Quiesced<'_>> {
+    pub(super) fn quiesce(&self, scope: &ScopeState, control: &OperationControl) -> Result<Quiesced<'_>> {
         let give_up = || scope.check_open().and_then(|()| control.check_waiting());
         let parked = || self.suspension.lock().as_ref().and_then(|suspension| suspension.parked.clone());
         let held = |held_by, image| Quiesced {
@@ -64,12 +64,15 @@ impl Engine {
             // The caller holds its scope's lock, so a resume may come meanwhile, but no new suspension.
             while parked().is_some() {
                 give_up()?;
-                if let Some(stillness) =
-                    self.stillness.try_lock_for(time_left(deadline).unwrap_or_default().min(RECHECK))
+                if let Some(parked_lock) =
+                    self.parked_lock.try_lock_for(time_left(deadline).unwrap_or_default().min(RECHECK))
                 {
                     let Some(parked) = parked() else { break };
                     let image = parked.image.clone();
-                    return Ok(held(HeldBy::Parked { _parked: parked, _stillness: stillness }, Some(image)));
+                    return Ok(held(
+                        HeldBy::Parked { _parked: parked, _parked_lock: parked_lock },
+                        Some(image),
+                    ));
                 }
                 time_left(deadline).ok_or_else(|| {
                     self.too_late(control, "a resume, or another checkpoint of the suspended runtime")
@@ -86,14 +89,14 @@ impl Engine {
     }
 
     /// Waits for the devices' work, that of other libraries too. Only the wait for our own can time out.
-    pub(super) fn drain_devices(&self, control: &Control) -> Result<()> {
+    pub(super) fn drain_devices(&self, control: &OperationControl) -> Result<()> {
         if control.timeout.is_some() {
             self.memory.open_heaps().try_for_each(|heap| self.await_work(&heap.streams.marks(), control))?;
         }
         self.memory.open_heaps().try_for_each(|heap| self.driver().synchronize_device(heap.index))
     }
 
-    fn await_work(&self, marks: &Marks, control: &Control) -> Result<()> {
+    fn await_work(&self, marks: &Marks, control: &OperationControl) -> Result<()> {
         control.waiting(|deadline| {
             match deadline.map(|deadline| deadline.max(Instant::now() + LEAST_FOR_WORK)) {
                 None => marks.synchronize(),
@@ -110,7 +113,7 @@ impl Quiesced<'_> {
     }
 
     /// Waits for the scope's work. Where that cannot be told from the rest, waits for all of the devices'.
-    pub fn drain(&self, intent: Intent, control: &Control) -> Result<()> {
+    pub fn drain(&self, intent: Intent, control: &OperationControl) -> Result<()> {
         if self.is_parked() {
             return Ok(());
         }
@@ -143,7 +146,7 @@ impl Quiesced<'_> {
     /// The copy to read a group of buffers from, unless that is the device.
     pub fn image_of(&self, group: u64) -> Option<&Arc<Image>> {
         match self.sources.get(&group) {
-            Some(Source::Copy(image)) => Some(image),
+            Some(RegionBytes::Copy(image)) => Some(image),
             _ => self.image.as_ref(),
         }
     }

@@ -5,15 +5,15 @@ use std::time::Instant;
 
 use super::engine::Engine;
 use super::filling::Filling;
-use super::history::{Base, Standing};
+use super::history::{Base, WriterStatus};
 use super::layout::Layout;
-use super::loader::{JobInput, JobPart, ReadJob, Wanted};
+use super::loader::{JobInput, JobPart, ReadJob, WantedBuffer};
 use super::{RestoreOptions, RestoreResult};
 use crate::compute::KernelSource;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::memory::{Buffer, Overwriter};
 use crate::prefix::check_name;
-use crate::store::contract::Held;
+use crate::store::contract::OpenGeneration;
 use crate::store::manifest::{BufferRecord, KernelRecord, PartRecord, Source};
 use crate::store::shard;
 
@@ -35,7 +35,7 @@ impl Engine {
         let control = &options.control.afresh();
         let mut lock = Some(self.lock_awake(&scope, control)?);
         let started = Instant::now();
-        let Some(held) = Held::find(directory, options.generation)? else { return Ok(None) };
+        let Some(held) = OpenGeneration::find(directory, options.generation)? else { return Ok(None) };
         let previous_writer = held.files.claimant();
         let in_the_files = |error: Error| match error.kind() {
             ErrorKind::Checkpoint => held.with_fallback(error),
@@ -59,7 +59,7 @@ impl Engine {
         let wanted = manifest.buffers.iter().map(|saved| {
             let device = place(saved.device);
             let address = (device == saved.device).then_some(saved.address);
-            Wanted { name: &saved.name, dtype: saved.dtype, shape: &saved.shape, device, address }
+            WantedBuffer { name: &saved.name, dtype: saved.dtype, shape: &saved.shape, device, address }
         });
         let part = |it: &PartRecord| JobPart { buffer: Some(it.index), offset: it.offset, bytes: it.bytes };
         let jobs = manifest.shards.iter().map(|record| ReadJob {
@@ -119,9 +119,11 @@ impl Engine {
         let mut history = scope.history.lock();
         history.known.insert(manifest.id);
         if previous_writer != Some(scope.id) {
-            history.standing.remove(&held.root);
+            history.writer_status.remove(&held.root);
             let followed = previous_writer.or(Some(manifest.writer)).filter(|_| held.was_newest);
-            history.standing.extend(followed.map(|other| (held.root.clone(), Standing::Follows(other))));
+            history
+                .writer_status
+                .extend(followed.map(|other| (held.root.clone(), WriterStatus::Follows(other))));
         }
         let (layout, spared) = (Layout::adopt(manifest, stamps), Default::default());
         history.remember(Base { root: held.root.clone(), number: held.number, layout, spared });

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::options::Control;
+use super::options::OperationControl;
 use crate::error::Result;
 use crate::gate::{Caller, Gate};
 use crate::store::Progress;
@@ -76,7 +76,7 @@ impl RestoreResult {
 
 /// Counts the bytes of one operation, for its listener and against its deadline.
 pub(crate) struct ProgressTracker {
-    control: Control,
+    control: OperationControl,
     gate: Arc<Gate>,
     prefix: Arc<str>,
     total: u64,
@@ -89,7 +89,12 @@ impl ProgressTracker {
     const FIRST: u64 = 2 << 20;
     const STEP: u64 = 16 << 20;
 
-    pub fn new(control: &Control, gate: &Arc<Gate>, prefix: &Arc<str>, total: u64) -> ProgressTracker {
+    pub fn new(
+        control: &OperationControl,
+        gate: &Arc<Gate>,
+        prefix: &Arc<str>,
+        total: u64,
+    ) -> ProgressTracker {
         ProgressTracker {
             control: control.clone(),
             gate: gate.clone(),

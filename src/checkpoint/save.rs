@@ -9,7 +9,7 @@ use super::engine::{Engine, ScopeState};
 use super::history::Base;
 use super::layout::{Layout, ShardState};
 use super::options::{RETAINED, Requester};
-use super::overlap::{Check, Overlap};
+use super::overlap::{FingerprintCheck, Overlap};
 use super::quiesce::{Intent, Quiesced};
 use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, copy_if_small, fingerprints, mapping_meanwhile};
@@ -20,10 +20,10 @@ use crate::error::{Detail, Result, catch_panic, ensure, err};
 use crate::gate::ScopeLock;
 use crate::memory::{Copier, Exposure, TempMemory};
 use crate::parallel;
-use crate::store::contract::{Contents, Writer};
+use crate::store::contract::{CommitContents, Writer};
 use crate::store::io::Aligned;
 use crate::store::manifest::{DeviceRecord, Id, KernelRecord, Manifest, PoolRecord, Source};
-use crate::store::shard::Stored;
+use crate::store::shard::StoredShard;
 
 /// A checkpoint whose moment is fixed. The fields drop in order, the lock last.
 struct Save {
@@ -296,7 +296,7 @@ impl Save {
         let written = parallel::map_in_background(places, |_: &mut (), &place| {
             let slot @ ShardState { shard, .. } = &self.base.layout.slots[self.changed[place]];
             let mut file = self.writer.shard(place, &shard.header()?, shard.records(), slot.fingerprint())?;
-            let mut check = self.checks.then(|| Check::of(slot));
+            let mut check = self.checks.then(|| FingerprintCheck::of(slot));
             snapshot.read(place, shard.gather(), &mut |piece| {
                 check.as_mut().map_or(Ok(()), |check| check.add(piece))?;
                 file.write(piece)?;
@@ -332,11 +332,17 @@ impl Save {
             ref engine, ref scope, ref mut writer, ref base, ref manifest, ref options, parked, ..
         } = self;
         let buffer_list = base.layout.buffer_list.clone();
-        let shards: Vec<Arc<Stored>> = base.layout.slots.iter().filter_map(|it| it.stored.clone()).collect();
+        let shards: Vec<Arc<StoredShard>> =
+            base.layout.slots.iter().filter_map(|it| it.stored.clone()).collect();
         ensure!(shards.len() == base.layout.slots.len(), Internal, "a shard was neither written nor linked");
         let (id, retain) = (manifest.id, manifest.retain.map_or(RETAINED, usize::from));
-        let contents =
-            Contents { manifest, buffers: buffer_list.json(), shards: &shards, keep: options.keep, retain };
+        let contents = CommitContents {
+            manifest,
+            buffers: buffer_list.json(),
+            shards: &shards,
+            keep: options.keep,
+            retain,
+        };
         let path = writer.commit(&contents, &|| {
             if !parked {
                 engine.driver().poison().check_all()?;

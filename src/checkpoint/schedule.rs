@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::engine::{Engine, ScopeState};
-use super::options::{Control, Requester};
+use super::options::{OperationControl, Requester};
 use super::stats::Failures;
 use super::timetable::{Appointment, Timetable};
 use super::{CheckpointOptions, CheckpointResult};
@@ -59,7 +59,7 @@ impl PeriodicCheckpoints {
         self.timer.stop();
         self.scope.timers.lock().retain(|timer| !Arc::ptr_eq(timer, &self.timer));
         if let Some(engine) = self.engine.upgrade() {
-            drop(engine.lock(&self.scope, &Control::default()));
+            drop(engine.lock(&self.scope, &OperationControl::default()));
         }
     }
 }
@@ -71,7 +71,7 @@ impl fmt::Debug for PeriodicCheckpoints {
 }
 
 /// The next checkpoint of a series.
-struct Next {
+struct NextCheckpoint {
     series: PeriodicCheckpoints,
     directory: PathBuf,
     period: Duration,
@@ -82,7 +82,7 @@ struct Next {
     saved_suspension: Option<u64>,
 }
 
-impl Next {
+impl NextCheckpoint {
     fn schedule(self, delay: Duration) -> Result<()> {
         let timer = self.series.timer.clone();
         let mut next = timer.next.lock();
@@ -160,8 +160,15 @@ impl Engine {
         series.scope.timers.lock().push(series.timer.clone());
         series.scope.check_open()?;
         let directory = directory.to_owned();
-        Next { series: series.clone(), directory, period, options, due: None, saved_suspension: None }
-            .schedule(period)?;
+        NextCheckpoint {
+            series: series.clone(),
+            directory,
+            period,
+            options,
+            due: None,
+            saved_suspension: None,
+        }
+        .schedule(period)?;
         Ok(series)
     }
 }

@@ -26,7 +26,7 @@ const ALIGNMENT: u64 = 4096;
 const LEAST_AHEAD: u64 = 16 << 20;
 
 /// Where the bytes of one gather are to be read from.
-enum Place {
+enum CopyPlace {
     /// The buffers themselves.
     Original,
     /// A copy that there was already.
@@ -39,7 +39,7 @@ enum Place {
 
 /// Room for a copy of some gathers, and then that copy.
 pub(super) struct Snapshot {
-    places: Vec<Place>,
+    places: Vec<CopyPlace>,
     temps: Vec<TempMemory>,
     pinned: Option<CachedPinned>,
     has_images: bool,
@@ -146,10 +146,11 @@ impl Snapshot {
         temps: Vec<TempMemory>,
         options: &CheckpointOptions,
     ) -> Result<Snapshot> {
-        let places: Vec<Place> = groups
-            .map(|group| quiesced.image_of(group).cloned().map_or(Place::Original, Place::Image))
+        let places: Vec<CopyPlace> = groups
+            .map(|group| quiesced.image_of(group).cloned().map_or(CopyPlace::Original, CopyPlace::Image))
             .collect();
-        let has_images = quiesced.is_parked() || places.iter().any(|place| matches!(place, Place::Image(_)));
+        let has_images =
+            quiesced.is_parked() || places.iter().any(|place| matches!(place, CopyPlace::Image(_)));
         let mut snapshot = Snapshot {
             places,
             has_images,
@@ -194,7 +195,7 @@ impl Snapshot {
             let Some(temp) = temp else { continue };
             let base = temp.address();
             self.temps.push(temp);
-            offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Device(base + offset));
+            offsets.iter().for_each(|&(index, offset)| self.places[index] = CopyPlace::Device(base + offset));
         }
         Ok(())
     }
@@ -212,7 +213,7 @@ impl Snapshot {
         let heap = engine.memory.devices[gathers[first].device].heap();
         self.pinned = unless_short(engine.memory.shared.pinned_cache.take(heap, bytes))?;
         if self.pinned.is_some() {
-            offsets.iter().for_each(|&(index, offset)| self.places[index] = Place::Pinned(offset));
+            offsets.iter().for_each(|&(index, offset)| self.places[index] = CopyPlace::Pinned(offset));
         }
         Ok(())
     }
@@ -224,9 +225,9 @@ impl Snapshot {
         gather: Gather<'a>,
     ) -> Option<(Route, impl Iterator<Item = Transfer> + use<'a>)> {
         let (route, mut to) = match self.places[index] {
-            Place::Device(address) => (Route::WithinDevice, address),
-            Place::Pinned(offset) => (Route::AcrossBus, self.pinned.as_ref()?.span().address + offset),
-            Place::Original | Place::Image(_) => return None,
+            CopyPlace::Device(address) => (Route::WithinDevice, address),
+            CopyPlace::Pinned(offset) => (Route::AcrossBus, self.pinned.as_ref()?.span().address + offset),
+            CopyPlace::Original | CopyPlace::Image(_) => return None,
         };
         let copy = move |span: &Span| {
             to += span.bytes;
@@ -256,7 +257,7 @@ impl Snapshot {
 
     /// Whether this gather can be read only while the cut is held.
     pub fn is_live(&self, index: usize, gather: &Gather<'_>) -> bool {
-        matches!(self.places[index], Place::Original) && gather.bytes > 0
+        matches!(self.places[index], CopyPlace::Original) && gather.bytes > 0
     }
 
     pub fn tier(&self, gathers: &[Gather<'_>]) -> SnapshotTier {
@@ -282,15 +283,17 @@ impl Snapshot {
             done => done,
         };
         match (&self.places[index], &self.pinned) {
-            (&Place::Device(address), _) => {
+            (&CopyPlace::Device(address), _) => {
                 let spans = [Span { address, bytes: gather.bytes }];
                 drain(Gather { spans: &spans, ..gather }, sink)
             }
-            (&Place::Pinned(offset), Some(pinned)) => pinned.bytes()[offset as usize..]
+            (&CopyPlace::Pinned(offset), Some(pinned)) => pinned.bytes()[offset as usize..]
                 [..gather.bytes as usize]
                 .chunks(LONG_PIECE as usize)
                 .try_for_each(sink),
-            (Place::Image(image), _) => image.read(gather.device, gather.spans, &mut |_, piece| sink(piece)),
+            (CopyPlace::Image(image), _) => {
+                image.read(gather.device, gather.spans, &mut |_, piece| sink(piece))
+            }
             _ => drain(gather, sink),
         }
     }

@@ -29,18 +29,18 @@ pub trait Checkpointable: Send + Sync + 'static {
 }
 
 #[derive(Clone)]
-enum Entry {
+enum StateEntry {
     Owned(Arc<dyn Checkpointable>),
     /// Restored with nobody registered to take it. It goes into later checkpoints as it is.
     Waiting(Arc<[u8]>),
 }
 
 /// Registered by full name. Dropping them may run the application's code.
-pub(crate) struct Registered(PrefixMap<Entry>);
+pub(crate) struct Registered(PrefixMap<StateEntry>);
 
 /// By full name. Application objects are never called or dropped under the lock.
 #[derive(Default)]
-pub(super) struct States(Mutex<PrefixMap<Entry>>);
+pub(super) struct States(Mutex<PrefixMap<StateEntry>>);
 
 impl States {
     pub fn register(&self, name: &str, owner: Arc<dyn Checkpointable>) -> Result<()> {
@@ -51,10 +51,10 @@ impl States {
         loop {
             let mut entries = self.0.lock();
             match entries.get(name) {
-                Some(Entry::Owned(_)) => {
+                Some(StateEntry::Owned(_)) => {
                     return Err(err!(InvalidArgument, "state called {name:?} is registered already"));
                 }
-                Some(Entry::Waiting(state))
+                Some(StateEntry::Waiting(state))
                     if !delivered.as_ref().is_some_and(|it| Arc::ptr_eq(it, state)) =>
                 {
                     let state = state.clone();
@@ -63,7 +63,7 @@ impl States {
                     delivered = Some(state);
                 }
                 _ => {
-                    entries.insert(name.into(), Entry::Owned(owner));
+                    entries.insert(name.into(), StateEntry::Owned(owner));
                     return Ok(());
                 }
             }
@@ -95,12 +95,12 @@ impl States {
         let under: BTreeMap<_, _> = under.map(|(name, entry)| (name.clone(), entry.clone())).collect();
         drop(entries);
         let _callback = gate.callback(Caller::current().id, prefix.into());
-        let save = |(name, entry): (&Arc<str>, &Entry)| {
+        let save = |(name, entry): (&Arc<str>, &StateEntry)| {
             let state = match entry {
-                Entry::Owned(owner) => gate
+                StateEntry::Owned(owner) => gate
                     .watching(prefix, timeout.max(PATIENCE), || call("save", name, || owner.save()))?
                     .into(),
-                Entry::Waiting(state) => state.clone(),
+                StateEntry::Waiting(state) => state.clone(),
             };
             Ok((name[prefix.len()..].to_owned(), Blob(state)))
         };
@@ -111,10 +111,10 @@ impl States {
     /// The full names of those of `earlier` that have gone since, even if the name is in use again.
     pub fn gone<'a>(&self, earlier: &'a Registered) -> Vec<&'a str> {
         let entries = self.0.lock();
-        let stays = |name: &str, then: &Entry| match (then, entries.get(name)) {
-            (Entry::Owned(then), Some(Entry::Owned(now))) => Arc::ptr_eq(then, now),
-            (Entry::Owned(_), _) => false,
-            (Entry::Waiting(_), now) => now.is_some(),
+        let stays = |name: &str, then: &StateEntry| match (then, entries.get(name)) {
+            (StateEntry::Owned(then), Some(StateEntry::Owned(now))) => Arc::ptr_eq(then, now),
+            (StateEntry::Owned(_), _) => false,
+            (StateEntry::Waiting(_), now) => now.is_some(),
         };
         earlier.0.iter().filter(|(name, then)| !stays(name, then)).map(|(name, _)| &**name).collect()
     }
@@ -131,8 +131,8 @@ impl States {
         for (name, Blob(state)) in saved {
             let name = format!("{prefix}{name}");
             match entries.get(&*name) {
-                Some(Entry::Owned(owner)) => owned.push((name, owner.clone(), state)),
-                _ => drop(entries.insert(name.into(), Entry::Waiting(state))),
+                Some(StateEntry::Owned(owner)) => owned.push((name, owner.clone(), state)),
+                _ => drop(entries.insert(name.into(), StateEntry::Waiting(state))),
             }
         }
         drop(entries);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::engine::Engine;
 use super::locks::LockTarget;
-use super::options::Control;
+use super::options::OperationControl;
 use super::{SuspendLevel, SuspendOptions};
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::gate::{Cut, Reach, fresh_id};
@@ -69,7 +69,12 @@ impl Engine {
         outcome.map_err(|error| refused(&error, "stuck halfway to suspended; call resume"))
     }
 
-    fn go_down(&self, suspension: &mut Suspension, level: SuspendLevel, control: &Control) -> Result<()> {
+    fn go_down(
+        &self,
+        suspension: &mut Suspension,
+        level: SuspendLevel,
+        control: &OperationControl,
+    ) -> Result<()> {
         if !self.gate().is_suspended() {
             self.drain_devices(control)?;
             // The driver cannot be asked during the suspension, so record now that all work has finished. Futures
@@ -136,12 +141,12 @@ impl Engine {
     fn resume_if(&self, wanted: impl Fn(&Suspension) -> bool) -> Result<()> {
         let _paused = self.arrive()?;
         let give_up = || self.check_open();
-        let _lock = self.take_lock(LockTarget::Resume, &Control::default(), &|_| give_up())?;
+        let _lock = self.take_lock(LockTarget::Resume, &OperationControl::default(), &|_| give_up())?;
         let Some(mut suspension) = self.suspension.lock().clone().filter(wanted) else { return Ok(()) };
-        let _stillness = loop {
+        let _parked_lock = loop {
             give_up()?;
-            if let Some(stillness) = self.stillness.try_lock_for(RECHECK) {
-                break stillness;
+            if let Some(parked_lock) = self.parked_lock.try_lock_for(RECHECK) {
+                break parked_lock;
             }
         };
         let cut = self.gate().cut(Reach::Process, Duration::MAX, None, &give_up)?;

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use signal_hook::consts::SIGTERM;
 
 use super::engine::{Engine, ScopeState};
-use super::options::{Control, Requester};
+use super::options::{OperationControl, Requester};
 use super::save::completing;
 use super::timetable::Timetable;
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint};
@@ -23,16 +23,16 @@ use crate::prefix::ByPrefix;
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Default)]
-pub(super) enum Final {
+pub(super) enum FinalCheckpoint {
     #[default]
     Unasked,
     Armed(u64, Weak<Engine>, PathBuf, Duration, CheckpointOptions),
     Begun(PendingCheckpoint, Instant),
 }
 
-impl Final {
+impl FinalCheckpoint {
     pub fn has_begun(&self) -> bool {
-        matches!(self, Final::Begun(..))
+        matches!(self, FinalCheckpoint::Begun(..))
     }
 }
 
@@ -50,8 +50,8 @@ impl ArmedCheckpoint {
         if let Some(engine) = self.engine.upgrade() {
             engine.await_finals_unless_embedded(&self.scope.prefix);
         }
-        let mut last = self.scope.last.lock();
-        if matches!(*last, Final::Armed(id, ..) if id == self.id) {
+        let mut last = self.scope.final_checkpoint.lock();
+        if matches!(*last, FinalCheckpoint::Armed(id, ..) if id == self.id) {
             let disarmed = std::mem::take(&mut *last);
             // Its options may hold the application's objects, whose drops must not run under the lock.
             drop(last);
@@ -69,8 +69,8 @@ impl fmt::Debug for ArmedCheckpoint {
 impl ScopeState {
     /// Starts the final checkpoint, if one is armed.
     fn begin_final(self: &Arc<Self>, timetable: &Timetable) {
-        let mut last = self.last.lock();
-        let Final::Armed(_, engine, directory, limit, options) = &*last else { return };
+        let mut last = self.final_checkpoint.lock();
+        let FinalCheckpoint::Armed(_, engine, directory, limit, options) = &*last else { return };
         let (engine, scope, directory) = (engine.clone(), self.clone(), directory.clone());
         let (deadline, mut options) = (Instant::now() + LONGEST.min(*limit), options.clone());
         (options.control.deadline, options.requester) = (Some(deadline), Requester::Termination);
@@ -88,13 +88,13 @@ impl ScopeState {
         if let Err(error) = timetable.add(Instant::now(), save) {
             pending.complete(Err(error));
         }
-        *last = Final::Begun(pending, deadline);
+        *last = FinalCheckpoint::Begun(pending, deadline);
     }
 
     /// Waits for a final checkpoint that has begun, but no longer than its deadline even if a disk hangs.
     fn await_final(&self) -> Option<Result<CheckpointResult>> {
-        let (pending, deadline) = match &*self.last.lock() {
-            Final::Begun(pending, deadline) => (pending.clone(), *deadline),
+        let (pending, deadline) = match &*self.final_checkpoint.lock() {
+            FinalCheckpoint::Begun(pending, deadline) => (pending.clone(), *deadline),
             _ => return None,
         };
         let late = || Err(err!(Checkpoint, "the final checkpoint missed its deadline"));
@@ -125,11 +125,11 @@ impl Engine {
     ) -> Result<ArmedCheckpoint> {
         ensure!(!limit.is_zero(), InvalidArgument, "the time for a final checkpoint must be above zero");
         options.validate()?;
-        let mut last = scope.last.lock();
+        let mut last = scope.final_checkpoint.lock();
         ensure!(!last.has_begun(), InvalidState, "this scope's final checkpoint has been asked for already");
         self.watch_removals();
         let (id, engine) = (fresh_id(), Arc::downgrade(self));
-        *last = Final::Armed(id, engine.clone(), directory.to_owned(), limit, options.clone());
+        *last = FinalCheckpoint::Armed(id, engine.clone(), directory.to_owned(), limit, options.clone());
         Ok(ArmedCheckpoint { engine, scope: scope.clone(), id })
     }
 
@@ -183,7 +183,7 @@ impl Engine {
             self.terminate("");
         }
         let mut scopes: Vec<_> = self.scopes.lock().related(prefix).map(|(_, scope)| scope.clone()).collect();
-        scopes.retain(|scope| scope.last.lock().has_begun());
+        scopes.retain(|scope| scope.final_checkpoint.lock().has_begun());
         if scopes.is_empty() {
             return Vec::new();
         }
@@ -195,7 +195,7 @@ impl Engine {
     /// As the process ends: waits for the asynchronous checkpoints, and returns the losses. The wait is a little shorter
     /// than the cut timeout, whose default is Kubernetes' grace period, so that the report comes before SIGKILL.
     pub fn await_writes(&self) -> Vec<Error> {
-        let limit = LONGEST.min(self.timeout(&Control::default())) * 5 / 6;
+        let limit = LONGEST.min(self.timeout(&OperationControl::default())) * 5 / 6;
         let (deadline, mut writes) = (Instant::now() + limit, self.writes.lock().clone());
         writes.retain(|(pending, _)| !pending.is_done());
         let loss = |(pending, directory): (PendingCheckpoint, PathBuf)| {

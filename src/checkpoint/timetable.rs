@@ -17,7 +17,7 @@ const LATELY: Duration = Duration::from_millis(100);
 /// Each has a thread and a few open files.
 const MOST: usize = 256;
 
-type Job = Box<dyn FnOnce() + Send>;
+type TimedJob = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Appointment(Instant, u64);
@@ -27,7 +27,7 @@ pub(super) struct Timetable(Arc<(Mutex<State>, Condvar)>);
 
 #[derive(Default)]
 struct State {
-    due: BTreeMap<Appointment, Job>,
+    due: BTreeMap<Appointment, TimedJob>,
     /// When each of those that are running began, in order.
     running: Vec<Appointment>,
     has_dispatcher: bool,
@@ -73,7 +73,7 @@ impl Timetable {
         state.has_dispatcher = false;
     }
 
-    fn start(&self, id: u64, job: Job) {
+    fn start(&self, id: u64, job: TimedJob) {
         let (own, job) = (self.clone(), Arc::new(Mutex::new(Some(job))));
         let run = move || {
             let job = job.lock().take();

@@ -13,7 +13,7 @@ use super::text::{self, Page, cells};
 use super::{Exit, Outcome, Report};
 use crate::backend::{self, Backend, Driver, Selection};
 use crate::error::Bytes;
-use crate::runtime::{Given, LIBRARIES, LibraryVersion, Settings};
+use crate::runtime::{GivenSetting, LIBRARIES, LibraryVersion, Settings};
 
 const NO_GPU: &str = "Check that nvidia-smi lists a GPU, with driver 525 or later. Start a container with \
     --gpus all, or request nvidia.com/gpu. To work on the CPU instead, set CTXPOOL_BACKEND=host";
@@ -48,7 +48,7 @@ impl Finding {
 
 pub(super) fn run() -> Outcome {
     // An operator's shell has the address for the other subcommands, and no root to go with it.
-    let given = Given::environment().filter(|given| given.key != super::arguments::ADDRESS_VARIABLE);
+    let given = GivenSetting::environment().filter(|given| given.key != super::arguments::ADDRESS_VARIABLE);
     let settings = Settings::resolve(&given.collect::<Vec<_>>());
     let selection = settings.map_err(|error| Exit::Usage.because(error))?.selection;
     let mut findings = Vec::new();

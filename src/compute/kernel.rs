@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::ptx::{self, Parameter};
-use crate::backend::{Backend, Driver, Image, RawKernel};
+use crate::backend::{Backend, Driver, KernelImage, RawKernel};
 use crate::error::{Result, ensure, err};
 use crate::gate::Touch;
 use crate::memory::{Device, Heap};
@@ -28,7 +28,7 @@ pub struct Kernel(Arc<Inner>);
 
 struct Inner {
     name: String,
-    source: Arc<Source>,
+    source: Arc<SharedSource>,
     driver: Arc<dyn Driver>,
     /// By device.
     loaded: Vec<OnceLock<Loaded>>,
@@ -36,10 +36,10 @@ struct Inner {
 }
 
 /// Shared by the kernels that are in it.
-struct Source {
+struct SharedSource {
     text: KernelSource,
     /// By device.
-    compiled: Vec<Mutex<Option<Arc<Image>>>>,
+    compiled: Vec<Mutex<Option<Arc<KernelImage>>>>,
 }
 
 pub(super) struct Loaded {
@@ -58,11 +58,11 @@ impl Kernel {
         &self.0.source.text
     }
 
-    fn compile(&self, device: usize) -> Result<(Arc<Image>, Vec<Parameter>)> {
+    fn compile(&self, device: usize) -> Result<(Arc<KernelImage>, Vec<Parameter>)> {
         let mut compiled = self.0.source.compiled[device].lock();
         let image = match (&*compiled, self.source()) {
             (Some(image), _) => image.clone(),
-            (None, KernelSource::Ptx(ptx)) => Arc::new(Image { ptx: ptx.clone(), cubin: Vec::new() }),
+            (None, KernelSource::Ptx(ptx)) => Arc::new(KernelImage { ptx: ptx.clone(), cubin: Vec::new() }),
             (None, KernelSource::Cuda(source)) => {
                 Arc::new(self.0.driver.compile(device, self.name(), source)?)
             }
@@ -103,10 +103,10 @@ impl fmt::Debug for Kernel {
 /// A runtime's kernels, by name.
 pub(crate) struct Kernels {
     devices: Vec<Device>,
-    entries: Mutex<BTreeMap<String, Entry>>,
+    entries: Mutex<BTreeMap<String, KernelEntry>>,
 }
 
-struct Entry {
+struct KernelEntry {
     kernel: Kernel,
     /// It came from a checkpoint, so the application's own source for that name takes precedence.
     adopted: bool,
@@ -121,10 +121,10 @@ impl Kernels {
         &self.devices[0].heap().shared.driver
     }
 
-    fn unloaded(&self, entries: &BTreeMap<String, Entry>, name: &str, text: KernelSource) -> Kernel {
+    fn unloaded(&self, entries: &BTreeMap<String, KernelEntry>, name: &str, text: KernelSource) -> Kernel {
         let known = entries.values().map(|entry| &entry.kernel.0.source).find(|source| source.text == text);
         let compiled = self.devices.iter().map(|_| Mutex::default()).collect();
-        let source = known.cloned().unwrap_or_else(|| Arc::new(Source { text, compiled }));
+        let source = known.cloned().unwrap_or_else(|| Arc::new(SharedSource { text, compiled }));
         let loaded = self.devices.iter().map(|_| OnceLock::new()).collect();
         let driver = self.driver().clone();
         Kernel(Arc::new(Inner { name: name.into(), source, driver, loaded, loading: Mutex::new(()) }))
@@ -144,11 +144,11 @@ impl Kernels {
         self.prove(&kernel)?;
         let mut entries = self.entries.lock();
         Self::check_free(&entries, &kernel)?;
-        entries.insert(name.into(), Entry { kernel: kernel.clone(), adopted: false });
+        entries.insert(name.into(), KernelEntry { kernel: kernel.clone(), adopted: false });
         Ok(kernel)
     }
 
-    fn check_free(entries: &BTreeMap<String, Entry>, kernel: &Kernel) -> Result<()> {
+    fn check_free(entries: &BTreeMap<String, KernelEntry>, kernel: &Kernel) -> Result<()> {
         ensure!(
             entries
                 .get(kernel.name())
@@ -178,7 +178,7 @@ impl Kernels {
     /// Registers a checkpoint's kernel, unless its name is taken. It is compiled when it is first launched.
     pub fn adopt(&self, name: &str, source: KernelSource) {
         let mut entries = self.entries.lock();
-        let entry = Entry { kernel: self.unloaded(&entries, name, source), adopted: true };
+        let entry = KernelEntry { kernel: self.unloaded(&entries, name, source), adopted: true };
         entries.entry(name.into()).or_insert(entry);
     }
 

@@ -6,6 +6,7 @@
 mod blas;
 mod interop;
 mod kernel;
+#[allow(unsafe_code)]
 mod launch;
 mod op;
 mod ptx;

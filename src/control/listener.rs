@@ -65,7 +65,7 @@ impl Listener {
         }
     }
 
-    async fn accept(&self) -> io::Result<Pin<Box<dyn Stream>>> {
+    async fn accept(&self) -> io::Result<Pin<Box<dyn Socket>>> {
         match self {
             Listener::Unix { socket, .. } => Ok(Box::pin(socket.accept().await?.0)),
             Listener::Tcp(socket) => {
@@ -121,13 +121,13 @@ impl Drop for SocketFile {
     }
 }
 
-trait Stream: AsyncRead + AsyncWrite + Send {}
+trait Socket: AsyncRead + AsyncWrite + Send {}
 
-impl<T: AsyncRead + AsyncWrite + Send> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send> Socket for T {}
 
 /// A client's stream, and its place under the cap.
 pub(super) struct Connection {
-    stream: Pin<Box<dyn Stream>>,
+    stream: Pin<Box<dyn Socket>>,
     filter: AuthorityFilter,
     _place: OwnedSemaphorePermit,
 }

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use tonic::Status;
 
 use crate::error::{Result, ensure, err};
-use crate::store::typed::check_is_local;
+use crate::store::local_path::check_is_local;
 use crate::store::url::Url;
 
 /// Absolute and free of links, or a URL in its one spelling.

@@ -22,10 +22,10 @@ use crate::error::{Result, err};
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
 type Answer = BoxFuture<Response<Body>, Infallible>;
-type Route = (&'static str, Box<dyn Fn(Request<Body>) -> Answer + Send + Sync>);
+type Handler = (&'static str, Box<dyn Fn(Request<Body>) -> Answer + Send + Sync>);
 
 #[derive(Clone)]
-pub(super) struct Router(Arc<[Route]>);
+pub(super) struct Router(Arc<[Handler]>);
 
 impl Router {
     pub fn new(operations: Arc<Operations>) -> Result<Router> {
@@ -56,7 +56,7 @@ impl Router {
 }
 
 /// Generated services are always ready, so a call needs no `poll_ready`.
-fn route<S>(service: S) -> Route
+fn route<S>(service: S) -> Handler
 where
     S: Service<Request<Body>, Future = Answer> + NamedService + Clone + Send + Sync + 'static,
 {

@@ -45,8 +45,8 @@ impl Control for Arc<Operations> {
             Operations::checkpoint(self, request.directory, request.scope, request.continuing, options)?;
         Ok(report(call, |step| {
             let event = match step {
-                Step::Moving(progress) => Event::Progress(progress),
-                Step::Done(saved) => Event::Result(v1::CheckpointResult {
+                Update::Moving(progress) => Event::Progress(progress),
+                Update::Done(saved) => Event::Result(v1::CheckpointResult {
                     generation: saved.generation,
                     path: saved.path.display().to_string(),
                     buffers: saved.buffers as u64,
@@ -71,8 +71,8 @@ impl Control for Arc<Operations> {
         let call = Operations::restore(self, request.directory, request.scope, options)?;
         Ok(report(call, |step| {
             let event = match step {
-                Step::Moving(progress) => Event::Progress(progress),
-                Step::Done(restored) => Event::Result(v1::RestoreResult {
+                Update::Moving(progress) => Event::Progress(progress),
+                Update::Done(restored) => Event::Result(v1::RestoreResult {
                     generation: restored.generation,
                     buffers: restored.buffers as u64,
                     bytes: restored.bytes,
@@ -110,7 +110,7 @@ impl Control for Arc<Operations> {
     }
 }
 
-enum Step<T> {
+enum Update<T> {
     Moving(v1::Progress),
     Done(T),
 }
@@ -119,7 +119,7 @@ enum Step<T> {
 /// nothing.
 fn report<T: Send + 'static, M: Send + 'static>(
     mut call: Call<T>,
-    message: fn(Step<T>) -> M,
+    message: fn(Update<T>) -> M,
 ) -> Response<Events<M>> {
     let (events, stream) = mpsc::channel(2);
     tokio::spawn(async move {
@@ -131,10 +131,10 @@ fn report<T: Send + 'static, M: Send + 'static>(
             };
             let progress = call.progress();
             if std::mem::replace(&mut told, progress) != progress {
-                let _ = events.try_send(Ok(message(Step::Moving(progress))));
+                let _ = events.try_send(Ok(message(Update::Moving(progress))));
             }
             if let Some(outcome) = outcome {
-                let _ = events.send(outcome.map(Step::Done).map(message)).await;
+                let _ = events.send(outcome.map(Update::Done).map(message)).await;
                 return;
             }
         }

@@ -52,7 +52,7 @@ struct Gauge {
 }
 
 /// The bytes that devices could allocate now.
-pub(super) struct Room {
+pub(super) struct FreeMemory {
     /// If the device were alone in allocating.
     alone: Vec<u64>,
     /// If the others on its card took as much of the free memory.
@@ -72,14 +72,14 @@ pub(super) fn compute_weight(info: &DeviceInfo) -> f64 {
     lanes * f64::from(info.compute_units)
 }
 
-impl Room {
+impl FreeMemory {
     /// Opens the devices that are `wanted`. The others have no room.
-    pub fn of(memory: &Memory, wanted: impl Fn(usize) -> bool) -> Result<Room> {
+    pub fn of(memory: &Memory, wanted: impl Fn(usize) -> bool) -> Result<FreeMemory> {
         let (devices, driver) = (&memory.devices, &memory.shared.driver);
         // Host devices all draw on the same RAM.
         let card = |at: usize| (driver.backend() != Backend::Host).then(|| devices[at].ordinal());
         let none = || vec![0; devices.len()];
-        let mut room = Room { alone: none(), fair: none(), spare: none(), cards: Vec::new() };
+        let mut room = FreeMemory { alone: none(), fair: none(), spare: none(), cards: Vec::new() };
         let mut left: Vec<usize> = (0..devices.len()).filter(|&at| wanted(at)).collect();
         while let Some(&first) = left.first() {
             let members: Vec<usize> = left.extract_if(.., |at| card(*at) == card(first)).collect();
@@ -128,7 +128,7 @@ impl Splitter {
             return Ok(self.cut(items, &weights));
         }
         let attempt = || {
-            let Room { alone, mut cards, .. } = Room::of(&self.memory, |at| weights[at] > 0.0)?;
+            let FreeMemory { alone, mut cards, .. } = FreeMemory::of(&self.memory, |at| weights[at] > 0.0)?;
             cards.iter_mut().for_each(|card| card.limit /= bytes_per_item);
             let limits: Vec<u64> = alone.iter().map(|bytes| bytes / bytes_per_item).collect();
             Result::<_>::Ok(self.shares(items, &weights, &limits, &cards))
@@ -172,9 +172,11 @@ impl Splitter {
         let healthy = |at: usize| !poison.is_set(at);
         let mut weights: Vec<f64> = match &self.distribution {
             Distribution::Equal => vec![1.0; infos.len()],
-            Distribution::MemoryBased => {
-                Room::of(&self.memory, healthy)?.fair.into_iter().map(|bytes| bytes.max(1) as f64).collect()
-            }
+            Distribution::MemoryBased => FreeMemory::of(&self.memory, healthy)?
+                .fair
+                .into_iter()
+                .map(|bytes| bytes.max(1) as f64)
+                .collect(),
             Distribution::ComputeBased => infos.iter().map(compute_weight).collect(),
             Distribution::Manual(ratios) => ratios.clone(),
             Distribution::Adaptive => self.speeds(infos),

@@ -16,7 +16,7 @@ use crate::memory::{RoomRequest, ScopeSet};
 
 /// What a task asks for.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Terms {
+pub(crate) struct TaskTerms {
     pub priority: i32,
     pub device: Option<usize>,
     pub scopes: Option<Arc<ScopeSet>>,
@@ -29,12 +29,12 @@ pub(super) struct Lineage {
     /// The caller that submitted the first task of the chain.
     pub origin: u64,
     /// The tasks of the chain that had not finished when this one was submitted.
-    pub elders: SmallVec<[u64; 2]>,
+    pub ancestors: SmallVec<[u64; 2]>,
 }
 
 #[derive(Default)]
 pub(super) struct Node {
-    pub terms: Terms,
+    pub terms: TaskTerms,
     /// An embedder keeps the body itself.
     pub job: Option<Arc<dyn Job>>,
     /// The request that woke its scope. It is kept until the task starts, so that the scope is not evicted again first.
@@ -92,14 +92,14 @@ impl Graph {
 }
 
 /// One task of a batch.
-pub(crate) struct Member<'a> {
+pub(crate) struct BatchMember<'a> {
     pub name: Option<&'a str>,
     pub after: &'a [String],
     pub priority: i32,
 }
 
 /// An order in which to submit a batch: dependencies first, and otherwise by priority.
-pub(crate) fn order(batch: &[Member<'_>]) -> Result<Vec<usize>> {
+pub(crate) fn order(batch: &[BatchMember<'_>]) -> Result<Vec<usize>> {
     let mut named = HashMap::new();
     for (at, name) in batch.iter().enumerate().filter_map(|(at, member)| Some((at, member.name?))) {
         ensure!(
@@ -142,7 +142,7 @@ pub(crate) fn order(batch: &[Member<'_>]) -> Result<Vec<usize>> {
 }
 
 /// Describes the cycle that `stuck` waits for. `next` gives a stuck dependency of a stuck task.
-fn cycle(batch: &[Member<'_>], stuck: usize, next: impl Fn(usize) -> usize) -> Error {
+fn cycle(batch: &[BatchMember<'_>], stuck: usize, next: impl Fn(usize) -> usize) -> Error {
     const MOST_SHOWN: usize = 8;
     let (mut seen, mut start) = (vec![false; batch.len()], stuck);
     while !std::mem::replace(&mut seen[start], true) {

@@ -24,13 +24,13 @@ use parking_lot::Mutex;
 
 pub use distribution::{Distribution, Splitter};
 #[cfg(feature = "jvm")]
-pub(crate) use graph::{Member, Terms, order};
+pub(crate) use graph::{BatchMember, TaskTerms, order};
 pub use placement::LoadBalancing;
 #[cfg(feature = "jvm")]
 pub(crate) use product::{Extent, Matrix};
 pub(crate) use scheduler::SpawnWorker;
 #[cfg(feature = "jvm")]
-pub(crate) use scheduler::Step;
+pub(crate) use scheduler::TaskStep;
 pub use task::{Task, TaskHandle, TaskResult};
 
 use crate::error::Result;

@@ -101,7 +101,7 @@ impl Load {
     }
 }
 
-pub(super) struct Placement {
+pub(super) struct ReadyQueues {
     pub loads: Vec<Load>,
     /// One for each device, then one that all take from.
     queues: Vec<BinaryHeap<Rank>>,
@@ -112,10 +112,10 @@ pub(super) struct Placement {
     turn: usize,
 }
 
-impl Placement {
-    pub fn new(devices: usize) -> Placement {
+impl ReadyQueues {
+    pub fn new(devices: usize) -> ReadyQueues {
         let (loads, queues) = (vec![Load::default(); devices], vec![BinaryHeap::new(); devices + 1]);
-        Placement { loads, queues, weights: None, credits: vec![0.0; devices], turn: 0 }
+        ReadyQueues { loads, queues, weights: None, credits: vec![0.0; devices], turn: 0 }
     }
 
     /// Changes the weights, and gives back every queued task to be placed again.

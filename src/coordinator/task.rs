@@ -13,26 +13,26 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
-use super::graph::{Member, Terms, order};
-use super::scheduler::{Assignment, Scheduler, Step};
+use super::graph::{BatchMember, TaskTerms, order};
+use super::scheduler::{Assignment, Scheduler, TaskStep};
 use super::{Coordinator, SpawnWorker};
 use crate::compute::Launch;
 use crate::context::Reading;
 use crate::error::{Error, Result, catch_panic, ensure, err};
 use crate::pool::Context;
 
-type Body<T> = Box<dyn FnOnce(&Context) -> Result<T> + Send>;
+type TaskBody<T> = Box<dyn FnOnce(&Context) -> Result<T> + Send>;
 
 /// A function of a context, with a priority, a preferred device and dependencies.
 ///
 /// It runs under a lease, and has finished when the work that it enqueued there has.
 #[must_use]
 pub struct Task<T> {
-    body: Body<T>,
-    pub(crate) terms: Terms,
+    body: TaskBody<T>,
+    pub(crate) terms: TaskTerms,
     name: Option<String>,
     after_names: Vec<String>,
-    after: Vec<Arc<Status>>,
+    after: Vec<Arc<TaskStatus>>,
 }
 
 /// A task that has been submitted. Await it, or [`wait`](TaskHandle::wait); dropping it stops nothing.
@@ -56,7 +56,7 @@ pub struct TaskResult<T> {
 
 /// What dependants need to know of a task. It refers to no other task, so a long chain is not kept alive by its last
 /// handle.
-struct Status {
+struct TaskStatus {
     id: u64,
     /// The id of its coordinator's pool.
     home: u64,
@@ -65,14 +65,14 @@ struct Status {
 }
 
 struct Submitted<T> {
-    status: Arc<Status>,
+    status: Arc<TaskStatus>,
     state: Mutex<State<T>>,
     done: Condvar,
 }
 
 struct State<T> {
     /// The body and the dependencies, until it starts or is given up.
-    pending: Option<(Body<T>, Vec<Arc<Status>>)>,
+    pending: Option<(TaskBody<T>, Vec<Arc<TaskStatus>>)>,
     settled: bool,
     result: Option<TaskResult<T>>,
     waker: Option<Waker>,
@@ -80,7 +80,7 @@ struct State<T> {
 
 /// A task whatever its type.
 pub(crate) trait Job: Send + Sync {
-    fn carry_out(&self, scheduler: &Scheduler, step: Step);
+    fn carry_out(&self, scheduler: &Scheduler, step: TaskStep);
     /// Fails its future at once. If it is running, it runs on.
     fn abandon(&self, why: &Error);
 }
@@ -90,7 +90,7 @@ impl<T> Task<T> {
     pub fn new(body: impl FnOnce(&Context) -> Result<T> + Send + 'static) -> Task<T> {
         Task {
             body: Box::new(body),
-            terms: Terms::default(),
+            terms: TaskTerms::default(),
             name: None,
             after_names: Vec::new(),
             after: Vec::new(),
@@ -130,8 +130,10 @@ impl<T> Task<T> {
 impl Task<()> {
     /// One kernel launch. It prefers the device of its buffers.
     pub fn launch(launch: Launch) -> Task<()> {
-        let terms =
-            Terms { device: launch.buffers().next().map(|(buffer, _)| buffer.device()), ..Terms::default() };
+        let terms = TaskTerms {
+            device: launch.buffers().next().map(|(buffer, _)| buffer.device()),
+            ..TaskTerms::default()
+        };
         Task { terms, ..Task::new(move |context| context.launch(&launch)) }
     }
 }
@@ -153,14 +155,14 @@ impl Coordinator {
     ) -> Result<Vec<TaskHandle<T>>> {
         let tasks: Vec<Task<T>> = tasks.into_iter().collect();
         tasks.iter().try_for_each(|task| self.check(task))?;
-        let members = tasks.iter().map(|task| Member {
+        let members = tasks.iter().map(|task| BatchMember {
             name: task.name.as_deref(),
             after: &task.after_names,
             priority: task.terms.priority,
         });
         let order = order(&members.collect::<Vec<_>>())?;
         let mut slots: Vec<_> = tasks.into_iter().map(|task| (Some(task), None)).collect();
-        let mut named: HashMap<String, Arc<Status>> = HashMap::new();
+        let mut named: HashMap<String, Arc<TaskStatus>> = HashMap::new();
         for at in order {
             let mut task = slots[at].0.take().expect("the order has each task once");
             task.after.extend(task.after_names.iter().map(|name| named[name].clone()));
@@ -180,7 +182,7 @@ impl Coordinator {
     }
 
     fn check<T>(&self, task: &Task<T>) -> Result<()> {
-        for Status { id, home, .. } in task.after.iter().map(Arc::as_ref) {
+        for TaskStatus { id, home, .. } in task.after.iter().map(Arc::as_ref) {
             ensure!(
                 *home == self.scheduler.pool.inner().id,
                 InvalidArgument,
@@ -195,7 +197,7 @@ impl Coordinator {
         let Task { body, terms, after, .. } = task;
         let (id, home) = (NEXT_ID.fetch_add(1, Relaxed), self.scheduler.pool.inner().id);
         let state = State { pending: Some((body, after.clone())), settled: false, result: None, waker: None };
-        let status = Arc::new(Status { id, home, ended: OnceLock::new() });
+        let status = Arc::new(TaskStatus { id, home, ended: OnceLock::new() });
         let job = Arc::new(Submitted { status, state: Mutex::new(state), done: Condvar::new() });
         loop {
             let unfinished = after.iter().filter_map(|status| match status.ended.get() {
@@ -226,11 +228,11 @@ impl Coordinator {
 }
 
 impl<T: Send> Job for Submitted<T> {
-    fn carry_out(&self, scheduler: &Scheduler, step: Step) {
+    fn carry_out(&self, scheduler: &Scheduler, step: TaskStep) {
         let (id, pending) = (self.status.id, self.state.lock().pending.take());
         let (mut device, mut reading, mut inherited) = (None, Reading::default(), None);
         let value = match step {
-            Step::Run(token) => {
+            TaskStep::Run(token) => {
                 let context = Context::new(scheduler.pool.inner().clone(), token);
                 device = Some(context.device().index());
                 let value =
@@ -238,8 +240,8 @@ impl<T: Send> Job for Submitted<T> {
                 let ended = scheduler.end(token).map(|measured| reading = measured);
                 value.and_then(|value| ended.map(|()| value))
             }
-            Step::Skip(Some(error)) => Err(error),
-            Step::Skip(None) => {
+            TaskStep::Skip(Some(error)) => Err(error),
+            TaskStep::Skip(None) => {
                 inherited = pending
                     .and_then(|(_, after)| after.iter().find_map(|status| status.ended.get()?.clone()));
                 Err(inherited.clone().unwrap_or_else(|| cancelled(id)))

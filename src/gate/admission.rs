@@ -3,7 +3,7 @@
 //!
 //! [`LeaseSource::open_leases`]: super::LeaseSource::open_leases
 
-use super::{Gate, Phase, Touch};
+use super::{CutPhase, Gate, Touch};
 use crate::error::Result;
 
 pub(crate) struct Admission<'a> {
@@ -26,7 +26,7 @@ impl Gate {
     pub fn admission(&self) -> Result<Admission<'_>> {
         self.check_not_closed()?;
         let mut holders = Vec::new();
-        if !self.is_open() && self.state.lock().cuts.values().any(|cut| cut.phase == Phase::Draining) {
+        if !self.is_open() && self.state.lock().cuts.values().any(|cut| cut.phase == CutPhase::Draining) {
             holders.extend(self.open_leases().iter().flat_map(|lease| lease.ids()));
         }
         Ok(Admission { gate: self, holders })
@@ -56,7 +56,7 @@ impl Admission<'_> {
         let mut state = self.gate.state.lock();
         let passes = match state.phase(touch) {
             None => true,
-            Some(Phase::Draining) if ids.iter().any(|id| self.holders.contains(id)) => true,
+            Some(CutPhase::Draining) if ids.iter().any(|id| self.holders.contains(id)) => true,
             Some(_) => ids.iter().any(|&id| state.is_in_callback(id)),
         };
         if !passes {

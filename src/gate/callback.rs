@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Caller, Gate, Phase, Touch, would_block};
+use super::{Caller, CutPhase, Gate, Touch, would_block};
 use crate::error::Result;
 use crate::prefix::ByPrefix;
 
@@ -55,7 +55,7 @@ impl Gate {
             return Ok(());
         }
         let (caller, state) = (Caller::current().id, self.state.lock());
-        let mut held = state.cuts.above(name).filter(|(_, cut)| cut.phase == Phase::Held);
+        let mut held = state.cuts.above(name).filter(|(_, cut)| cut.phase == CutPhase::Held);
         let intrudes = held.any(|(prefix, _)| !state.callbacks.contains(&(caller, prefix.clone())));
         if intrudes { Err(would_block()) } else { Ok(()) }
     }

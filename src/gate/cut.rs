@@ -20,7 +20,7 @@ pub(crate) enum Reach {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Phase {
+pub(super) enum CutPhase {
     Draining,
     Closing,
     Held,
@@ -28,7 +28,7 @@ pub(super) enum Phase {
 
 /// A cut that has left the queue.
 pub(super) struct ActiveCut {
-    pub phase: Phase,
+    pub phase: CutPhase,
     pub stops_driver: bool,
     /// Raised when a lease or call that it may be waiting for ends.
     pub progress: Arc<Signal>,
@@ -101,7 +101,7 @@ impl Gate {
 
         let cut = Cut { gate: self.clone(), prefix, stops_driver, progress: Arc::default(), _place: place };
         let suspended = self.change(|state| {
-            let phase = if state.suspended { Phase::Held } else { Phase::Draining };
+            let phase = if state.suspended { CutPhase::Held } else { CutPhase::Draining };
             let (number, progress) = (state.fairness.begin(), cut.progress.clone());
             state.cuts.insert(
                 cut.prefix.clone(),
@@ -128,7 +128,7 @@ impl Gate {
                     late(&format!("open leases, held by {holders}"))
                 ));
             }
-            cut.set(&mut self.state.lock(), Phase::Closing);
+            cut.set(&mut self.state.lock(), CutPhase::Closing);
             if !cut.wait_until(deadline, &give_up, || !cut.has_calls_in_flight())? {
                 return Err(late("a call or an interop block to return"));
             }
@@ -177,12 +177,12 @@ impl Gate {
 
     /// Whether a cut lets only callbacks start such work now.
     pub fn is_holding(&self, touch: &Touch) -> bool {
-        !self.is_open() && self.state.lock().phase(touch) >= Some(Phase::Closing)
+        !self.is_open() && self.state.lock().phase(touch) >= Some(CutPhase::Closing)
     }
 }
 
 impl Cut {
-    fn set(&self, state: &mut State, phase: Phase) {
+    fn set(&self, state: &mut State, phase: CutPhase) {
         state.cuts.get_mut(&self.prefix).expect("a cut is listed until it is dropped").phase = phase;
     }
 
@@ -208,7 +208,7 @@ impl Cut {
         let (leases, mut state) = (self.leases(), self.gate.state.lock());
         let quiet = leases.iter().all(|lease| state.paused.contains_key(&lease.holder()))
             && !self.has_calls_in_flight();
-        self.set(&mut state, if quiet { Phase::Held } else { Phase::Draining });
+        self.set(&mut state, if quiet { CutPhase::Held } else { CutPhase::Draining });
         quiet
     }
 
@@ -266,7 +266,7 @@ impl Drop for Paused {
         loop {
             let seen = self.gate.changed.seen();
             let state = self.gate.state.lock();
-            if self.leases.iter().all(|touch| state.phase(touch) != Some(Phase::Held)) {
+            if self.leases.iter().all(|touch| state.phase(touch) != Some(CutPhase::Held)) {
                 return;
             }
             drop(state);

@@ -17,11 +17,11 @@ const GAP: Duration = Duration::from_millis(1);
 pub(super) struct Fairness {
     begun: u64,
     active: usize,
-    held: Option<Held>,
+    held: Option<HeldWork>,
     pause_until: Option<Instant>,
 }
 
-struct Held {
+struct HeldWork {
     since: Instant,
     /// The number of the first cut that began after the refusal.
     newer: u64,
@@ -57,13 +57,13 @@ impl Fairness {
     pub fn refuse(&mut self) {
         let mut since = Instant::now();
         match self.held {
-            Some(Held { cleared: None, .. }) => return,
-            Some(Held { cleared: Some(cleared), since: first, .. }) if cleared.elapsed() < SAME_WORK => {
+            Some(HeldWork { cleared: None, .. }) => return,
+            Some(HeldWork { cleared: Some(cleared), since: first, .. }) if cleared.elapsed() < SAME_WORK => {
                 self.pause_until = Some(since + first.elapsed().max(LEAST_PAUSE));
                 since = first;
             }
             _ => {}
         }
-        self.held = Some(Held { since, newer: self.begun + 1, earlier: self.active, cleared: None });
+        self.held = Some(HeldWork { since, newer: self.begun + 1, earlier: self.active, cleared: None });
     }
 }

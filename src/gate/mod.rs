@@ -53,7 +53,7 @@ use crate::backend::{Driver, Poison};
 use crate::error::{Detail, Error, ErrorKind, Result, ensure, err};
 use crate::prefix::PrefixMap;
 use crate::sync::{BriefLock, Mutex, Signal};
-use cut::{ActiveCut, Phase};
+use cut::{ActiveCut, CutPhase};
 use fairness::Fairness;
 
 const STRIPES: usize = 64;
@@ -187,7 +187,8 @@ impl Gate {
         let caller = Caller::current();
         self.pass(caller, Touch::Driver, || self.is_open()).ok().or_else(|| {
             let state = self.state.lock();
-            let free = !state.ended && !state.suspended && state.phase(&Touch::Driver) < Some(Phase::Closing);
+            let free =
+                !state.ended && !state.suspended && state.phase(&Touch::Driver) < Some(CutPhase::Closing);
             self.pass(caller, Touch::Driver, || free).ok()
         })
     }
@@ -202,8 +203,8 @@ impl Gate {
             state.check_may_await_resume(caller.id)?;
             let passes = !state.suspended
                 && match state.phase(&touch) {
-                    None | Some(Phase::Draining) => true,
-                    Some(Phase::Closing) if Gate::is_inside_call() => true,
+                    None | Some(CutPhase::Draining) => true,
+                    Some(CutPhase::Closing) if Gate::is_inside_call() => true,
                     Some(_) => state.is_in_callback(caller.id),
                 };
             touch = match self.pass(caller, touch, || passes) {
@@ -248,7 +249,7 @@ impl Gate {
             let state = self.state.lock();
             state
                 .cuts_over(touch)
-                .filter(|cut| cut.phase != Phase::Held)
+                .filter(|cut| cut.phase != CutPhase::Held)
                 .for_each(|cut| cut.progress.raise());
             if state.closed {
                 self.changed.raise();
@@ -351,7 +352,7 @@ impl State {
     }
 
     /// The furthest that a cut over such work has got.
-    fn phase(&self, touch: &Touch) -> Option<Phase> {
+    fn phase(&self, touch: &Touch) -> Option<CutPhase> {
         self.cuts_over(touch).map(|cut| cut.phase).max()
     }
 

@@ -13,8 +13,8 @@ use super::handles::{Registry, Table, input_by_handle};
 use super::runtime::Hosted;
 use crate::context::Reading;
 use crate::coordinator::{
-    Coordinator, Distribution, Extent, LoadBalancing, Matrix, Member, SpawnWorker, Splitter, Step, Terms,
-    order,
+    BatchMember, Coordinator, Distribution, Extent, LoadBalancing, Matrix, SpawnWorker, Splitter, TaskStep,
+    TaskTerms, order,
 };
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
@@ -88,7 +88,7 @@ natives! { NativeCoordinator;
         let members = counts.iter().zip(priorities).map(|(&count, priority)| {
             let own;
             (own, rest) = rest.split_at(1 + count as usize);
-            Member { name: Some(&*own[0]).filter(|name| !name.is_empty()), after: &own[1..], priority }
+            BatchMember { name: Some(&*own[0]).filter(|name| !name.is_empty()), after: &own[1..], priority }
         });
         Ok(order(&members.collect::<Vec<_>>())?.into_iter().map(|at| at as i32).collect())
     }
@@ -105,7 +105,7 @@ natives! { NativeCoordinator;
         let scope = (scope != 0).then(|| Scope::from_java(env, scope)).transpose()?;
         let scopes = scope.map(|scope| scope.set().clone());
         let after = (!after.is_null()).then(|| Vec::<i64>::from_java(env, after)).transpose()?;
-        let terms = Terms { priority, device: usize::try_from(device).ok(), scopes };
+        let terms = TaskTerms { priority, device: usize::try_from(device).ok(), scopes };
         coordinator.scheduler().submit(id, terms, after.as_deref().map(bytemuck::cast_slice), None)
     }
 
@@ -123,8 +123,8 @@ natives! { NativeCoordinator;
         let assignment = COORDINATORS.get(coordinator).ok().and_then(|open| open.scheduler().next());
         match assignment.map(|assignment| (assignment.id, assignment.step)) {
             None => report(env, fields, None, [0, 0]),
-            Some((id, Step::Run(token))) => report(env, fields, None, [id, token.0]),
-            Some((id, Step::Skip(error))) => report(env, fields, error, [id, 0]),
+            Some((id, TaskStep::Run(token))) => report(env, fields, None, [id, token.0]),
+            Some((id, TaskStep::Skip(error))) => report(env, fields, error, [id, 0]),
         }
     }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use parking_lot::Mutex;
 
 use super::convert::Shape;
-use crate::allocator::{self, Grant};
+use crate::allocator::{self, Allotment};
 use crate::error::{Result, err};
 
 /// Places in the `OrtApi` table, which only ever grows at its end.
@@ -67,15 +67,15 @@ thread_local! {
 
 unsafe extern "C-unwind" fn allocate(adapter: &Adapter, bytes: usize) -> *mut c_void {
     match (allocator::allocate_or_overdraw(adapter.allocator.load(SeqCst), bytes), CURRENT_RUN.get()) {
-        (Grant::Overdrawn(address), Some(run)) => {
+        (Allotment::Overdrawn(address), Some(run)) => {
             CURRENT_RUN.set(Some(CurrentRun { overdrawn: true, ..run }));
             // It only sets a flag, and cannot fail.
             call!(run.api, RUN_OPTIONS_SET_TERMINATE, (run.options => Pointer) -> Pointer);
             address as *mut c_void
         }
-        (Grant::Given(address) | Grant::Overdrawn(address), _) => address as *mut c_void,
+        (Allotment::Given(address) | Allotment::Overdrawn(address), _) => address as *mut c_void,
         // SAFETY: this frame has nothing to drop, and ONNX Runtime turns the exception into a status.
-        (Grant::Refused, _) => unsafe { allocator::throw_bad_alloc() },
+        (Allotment::Refused, _) => unsafe { allocator::throw_bad_alloc() },
     }
 }
 

@@ -10,7 +10,7 @@ use super::handles::{Registry, Table, input_by_handle};
 use crate::backend::Backend;
 use crate::dtype::DType;
 use crate::memory::Init;
-use crate::runtime::{Builder, Runtime, Scope, ScopeOptions, Source};
+use crate::runtime::{Builder, Origin, Runtime, Scope, ScopeOptions};
 
 /// An open runtime, and what the bridge keeps with it.
 pub(super) struct Hosted {
@@ -34,7 +34,7 @@ natives! { NativeRuntime;
     /// `chosen` and `properties` are keys and values in turn. `faulty` is for tests.
     plain fn open[env](chosen: Vec<String>, properties: Vec<String>, hooks: Object, faulty: bool) -> u64 {
         let mut builder = Builder::default();
-        for (source, pairs) in [(Source::Builder, chosen), (Source::Property, properties)] {
+        for (source, pairs) in [(Origin::Builder, chosen), (Origin::Property, properties)] {
             builder = pairs.chunks_exact(2).fold(builder, |builder, pair| builder.set_from(source, &pair[0], &pair[1]));
         }
         crate::error::ensure!(cfg!(feature = "testing") || !faulty, Unsupported, "this build cannot inject faults");

@@ -26,16 +26,16 @@ pub(crate) struct Gather<'a> {
 
 /// Where a run of a file's bytes goes.
 #[derive(Clone, Copy)]
-pub(crate) struct Target {
+pub(crate) struct Destination {
     pub device: usize,
     pub span: Span,
     /// The bytes are read, and go nowhere.
     pub skipped: bool,
 }
 
-impl Target {
-    pub fn new(device: usize, span: Span) -> Target {
-        Target { device, span, skipped: false }
+impl Destination {
+    pub fn new(device: usize, span: Span) -> Destination {
+        Destination { device, span, skipped: false }
     }
 }
 
@@ -119,10 +119,10 @@ impl Copier {
         }
         let stream = self.numbered_stream(from.device, self.lane(from.bytes))?;
         let mut chunks = self.chunks(2, from.device, from.bytes)?;
-        let mut cursor = Cursor::new(from.spans.iter().map(|&span| Target::new(from.device, span)));
+        let mut cursor = Cursor::new(from.spans.iter().map(|&span| Destination::new(from.device, span)));
         let mut fetch = |chunk: &mut Chunk<'_>| {
             chunk.copy_with(&stream, |address| {
-                let copy = |(at, Target { span, .. })| Transfer {
+                let copy = |(at, Destination { span, .. })| Transfer {
                     from: span.address,
                     to: address + at,
                     bytes: span.bytes,
@@ -146,7 +146,7 @@ impl Copier {
 
     /// Sends what `source` gives, until it gives nothing, to the targets in order. The copies may still be in
     /// flight on return.
-    pub fn fill(&self, to: &[Target], source: &mut dyn FnMut(&mut [u8]) -> Result<usize>) -> Result<()> {
+    pub fn fill(&self, to: &[Destination], source: &mut dyn FnMut(&mut [u8]) -> Result<usize>) -> Result<()> {
         let bytes: u64 = to.iter().map(|target| target.span.bytes).sum();
         if bytes == 0 {
             return source(&mut []).map(drop);
@@ -165,7 +165,7 @@ impl Copier {
             for runs in runs.chunk_by(|a, b| a.1.device == b.1.device) {
                 let stream = self.numbered_stream(runs[0].1.device, lane)?;
                 chunks[0].copy_with(&stream, |address| {
-                    let copy = |&(at, Target { span, .. })| Transfer {
+                    let copy = |&(at, Destination { span, .. })| Transfer {
                         from: address + at,
                         to: span.address,
                         bytes: span.bytes,
@@ -198,25 +198,25 @@ impl Drop for Copier {
 /// Walks a list of ranges a given number of bytes at a time.
 struct Cursor<I> {
     rest: I,
-    started: Option<Target>,
+    started: Option<Destination>,
 }
 
-impl<I: Iterator<Item = Target>> Cursor<I> {
+impl<I: Iterator<Item = Destination>> Cursor<I> {
     fn new(targets: I) -> Self {
         Cursor { rest: targets, started: None }
     }
 
     /// The next `bytes`, or all that are left: each range with its offset among them.
-    fn advance(&mut self, bytes: u64) -> Vec<(u64, Target)> {
+    fn advance(&mut self, bytes: u64) -> Vec<(u64, Destination)> {
         let (mut runs, mut at) = (Vec::new(), 0);
         while at < bytes
-            && let Some(target @ Target { span, .. }) = self.started.take().or_else(|| self.rest.next())
+            && let Some(target @ Destination { span, .. }) = self.started.take().or_else(|| self.rest.next())
         {
             let count = span.bytes.min(bytes - at);
-            runs.push((at, Target { span: Span { bytes: count, ..span }, ..target }));
+            runs.push((at, Destination { span: Span { bytes: count, ..span }, ..target }));
             at += count;
             let rest = Span { address: span.address + count, bytes: span.bytes - count };
-            self.started = (rest.bytes > 0).then_some(Target { span: rest, ..target });
+            self.started = (rest.bytes > 0).then_some(Destination { span: rest, ..target });
         }
         runs
     }

@@ -69,7 +69,7 @@ pub(super) struct Ladder {
     repaid: u64,
 }
 
-enum Step {
+enum LadderStep {
     Retry,
     Wait,
     /// The embedder's rungs are next, and after them this error.
@@ -163,18 +163,18 @@ impl Heap {
         loop {
             let seen = shared.gate.changes().seen();
             match ladder.next(self, error) {
-                Step::Retry => return Ok(()),
-                Step::Fail(error) => return Err(error),
-                Step::Wait if caller.embedded => {
+                LadderStep::Retry => return Ok(()),
+                LadderStep::Fail(error) => return Err(error),
+                LadderStep::Wait if caller.embedded => {
                     ladder.has_waited = true;
                     set_aside(own);
                     return Err(would_block());
                 }
-                Step::Wait => {
+                LadderStep::Wait => {
                     shared.gate.check_not_closed().and_then(|()| give_up())?;
                     shared.gate.changes().wait(seen, Duration::MAX);
                 }
-                Step::Relieve(error) => {
+                LadderStep::Relieve(error) => {
                     let had_waited = ladder.has_waited;
                     *ladder = Ladder { has_waited: had_waited, since: ladder.since, ..Ladder::new() };
                     if caller.embedded {
@@ -215,7 +215,7 @@ impl Ladder {
         }
     }
 
-    fn next(&mut self, heap: &Heap, error: &Error) -> Step {
+    fn next(&mut self, heap: &Heap, error: &Error) -> LadderStep {
         let shared = &heap.shared;
         if self.no_eviction.is_none()
             && let Some(step) = self.evict(heap, error)
@@ -225,7 +225,7 @@ impl Ladder {
         let repaid = shared.repaid.load(SeqCst);
         if !std::mem::replace(&mut self.trimmed, true) && error.detail() != Detail::Evicted {
             self.repaid = repaid;
-            return trim(heap, error).map_or_else(Step::Fail, |()| Step::Retry);
+            return trim(heap, error).map_or_else(LadderStep::Fail, |()| LadderStep::Retry);
         }
         // A listener does not wait for loans: the checkpoint that has the loan may be waiting for that listener.
         if !matches!(error.detail(), Detail::HostShortage { .. }) && !shared.gate.is_in_listener() {
@@ -235,26 +235,28 @@ impl Ladder {
             });
             // Partitions share a card, so a loan on any device may be what is in the way.
             if shared.loans.load(SeqCst) > 0 {
-                return Step::Wait;
+                return LadderStep::Wait;
             }
             if std::mem::replace(&mut self.repaid, shared.repaid.load(SeqCst)) != self.repaid {
                 self.no_eviction = None;
-                return Step::Retry;
+                return LadderStep::Retry;
             }
         }
-        Step::Relieve(self.no_eviction.take().unwrap_or_else(|| error.clone()))
+        LadderStep::Relieve(self.no_eviction.take().unwrap_or_else(|| error.clone()))
     }
 
     /// `None` if no eviction can help.
-    fn evict(&mut self, heap: &Heap, error: &Error) -> Option<Step> {
+    fn evict(&mut self, heap: &Heap, error: &Error) -> Option<LadderStep> {
         let shared = &heap.shared;
         let mut distrusts = false;
         if let Some(request) = &self.request {
             match request.verdict() {
-                Verdict::Waiting => return Some(Step::Wait),
-                Verdict::Met if !std::mem::replace(&mut self.tried, true) => return Some(Step::Retry),
+                Verdict::Waiting => return Some(LadderStep::Wait),
+                Verdict::Met if !std::mem::replace(&mut self.tried, true) => return Some(LadderStep::Retry),
                 Verdict::Met => distrusts = !request.has_waited() && !is_explained(heap, error),
-                Verdict::Failed(why) if why.kind() != ErrorKind::OutOfMemory => return Some(Step::Fail(why)),
+                Verdict::Failed(why) if why.kind() != ErrorKind::OutOfMemory => {
+                    return Some(LadderStep::Fail(why));
+                }
                 Verdict::Short(why) | Verdict::Failed(why) => {
                     (self.request, self.no_eviction) = (None, Some(why));
                     return None;
@@ -279,7 +281,7 @@ impl Ladder {
         let terms = RequestTerms { impatient, since: self.since, distrusts, ..terms };
         let waker = Waker::from(Arc::new(WakeCallers(shared.gate.clone())));
         (self.request, self.tried) = (Some(shared.requests.submit(terms, waker)), false);
-        Some(Step::Wait)
+        Some(LadderStep::Wait)
     }
 }
 

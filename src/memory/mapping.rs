@@ -29,8 +29,8 @@ impl Mapping {
         // Until its pages are touched a mapping counts for nothing, so two large ones could both find room.
         static LARGE: Mutex<()> = Mutex::new(());
         let _alone = if bytes >= SHARE { Some(LARGE.lock()) } else { None };
-        static GUARD: Guard = Guard(AtomicU64::new(0));
-        GUARD.admit(Mapping::length_for(bytes), available_memory)?;
+        static ROOM_CHECK: RoomCheck = RoomCheck(AtomicU64::new(0));
+        ROOM_CHECK.admit(Mapping::length_for(bytes), available_memory)?;
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
         let bytes = Mapping::length_for(bytes);
         let length = bytes.saturating_add(alignment - PAGE);
@@ -75,9 +75,9 @@ impl Mapping {
 
 /// Refuses to touch more memory than is available, for which the kernel would kill the process. Reading what is
 /// available costs more than a small mapping does, so this holds the bytes that may be mapped before it is read again.
-struct Guard(AtomicU64);
+struct RoomCheck(AtomicU64);
 
-impl Guard {
+impl RoomCheck {
     fn admit(&self, bytes: u64, available: impl FnOnce() -> Option<u64>) -> Result<()> {
         if self.0.fetch_update(Relaxed, Relaxed, |allowance| allowance.checked_sub(bytes)).is_ok() {
             return Ok(());
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn small_mappings_are_refused_too_once_they_add_up_and_few_of_them_look() {
-        let (guard, mut left, mut looks) = (Guard(AtomicU64::new(0)), 128 << 20, 0);
+        let (guard, mut left, mut looks) = (RoomCheck(AtomicU64::new(0)), 128 << 20, 0);
         let refusal = loop {
             let look = || {
                 looks += 1;

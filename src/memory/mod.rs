@@ -19,11 +19,13 @@ mod device;
 mod heap;
 mod ladder;
 mod limits;
+#[allow(unsafe_code)]
 mod mapping;
 mod names;
 mod ordering;
 mod parking;
 mod peer;
+#[allow(unsafe_code)]
 mod pinned;
 mod ranges;
 mod raw;
@@ -45,7 +47,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 pub(crate) use backing::LARGEST_PIECE;
 pub use buffer::Buffer;
-pub(crate) use copier::{Copier, ENGINE_BYTES, Gather, Route, Target, enqueue};
+pub(crate) use copier::{Copier, Destination, ENGINE_BYTES, Gather, Route, enqueue};
 pub(crate) use device::Init;
 pub use device::{Device, MemoryStats};
 pub(crate) use heap::{Heap, Kind, Usage, block_size};

@@ -23,7 +23,7 @@ pub enum PeerAccess {
 }
 
 /// Puts off the revoking of any grant, until dropped. It comes before buffers' submit locks in the lock order.
-pub(crate) struct Grant<'a> {
+pub(crate) struct PeerGuard<'a> {
     _held: Option<RwLockReadGuard<'a, ()>>,
 }
 
@@ -67,16 +67,16 @@ impl Heap {
     }
 
     /// If work on `device` may address this heap's buffers, a guard that keeps it so while the work is enqueued.
-    pub fn reach_from(&self, device: usize) -> Option<Grant<'_>> {
+    pub fn reach_from(&self, device: usize) -> Option<PeerGuard<'_>> {
         if self.is_local_to(device) {
-            return Some(Grant { _held: None });
+            return Some(PeerGuard { _held: None });
         }
         let grant = self.keep_grants();
         self.is_reachable_from(device).then_some(grant)
     }
 
-    pub fn keep_grants(&self) -> Grant<'_> {
-        Grant { _held: Some(self.shared.grants.read_recursive()) }
+    pub fn keep_grants(&self) -> PeerGuard<'_> {
+        PeerGuard { _held: Some(self.shared.grants.read_recursive()) }
     }
 }
 

@@ -92,7 +92,7 @@ struct State {
 
 /// What the planner needs to know of a region.
 #[derive(Clone, Copy)]
-pub(crate) struct Status {
+pub(crate) struct RegionStatus {
     pub phase: Phase,
     pub busy: bool,
     /// An acquire is waiting for it, or for a context to use it with.
@@ -128,9 +128,9 @@ impl Region {
         &self.prefix[..self.prefix.len() - 1]
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> RegionStatus {
         let State { phase, leases, calls, waiters, kept, ended, last_used, .. } = *self.state.lock();
-        Status { phase, busy: leases + calls > 0, awaited: waiters > 0, kept, ended, last_used }
+        RegionStatus { phase, busy: leases + calls > 0, awaited: waiters > 0, kept, ended, last_used }
     }
 
     pub(super) fn is_open_to(&self, nested: bool) -> bool {

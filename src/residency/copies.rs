@@ -10,7 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Image;
-use super::image::{Body, Runs};
+use super::image::{Runs, Storage};
 use super::spill::SpillFolder;
 use crate::backend::Span;
 use crate::error::{Bytes, Error, ErrorKind, Result, ensure};
@@ -92,27 +92,29 @@ impl HostCopies {
 
     /// A place for a region's new copy. The memory of its `stale` one, or of one that makes way, is used again if it
     /// suits, since pinning takes several times as long as copying.
-    pub fn place(&self, region: &Region, runs: &Runs, stale: Option<Arc<Image>>) -> Result<Body> {
-        let Some(device) = runs.device() else { return Ok(Body::Ordinary(Vec::new())) };
+    pub fn place(&self, region: &Region, runs: &Runs, stale: Option<Arc<Image>>) -> Result<Storage> {
+        let Some(device) = runs.device() else { return Ok(Storage::Ordinary(Vec::new())) };
         let (host, bytes) = (&self.memory.shared.host, runs.bytes);
         let suits = |memory: &PinnedMemory| (bytes..=bytes + bytes / 8 + 4096).contains(&memory.span().bytes);
         let mut freed = stale;
         self.pin_or_spill(region.name(), bytes, region.status().last_used, |displaced| {
             let unshared = freed.take().or(displaced).and_then(Arc::into_inner);
             match unshared.and_then(Image::into_pinned).filter(suits) {
-                Some(memory) => Ok(Body::Pinned(memory)),
-                None => check_headroom(bytes).and_then(|()| host.allocate(device, bytes)).map(Body::Pinned),
+                Some(memory) => Ok(Storage::Pinned(memory)),
+                None => {
+                    check_headroom(bytes).and_then(|()| host.allocate(device, bytes)).map(Storage::Pinned)
+                }
             }
         })
     }
 
     /// A place for what a suspension parks, in the pinned memory that is kept for that.
-    pub fn place_parked(&self, runs: &Runs) -> Result<Body> {
-        let Some(device) = runs.device() else { return Ok(Body::Ordinary(Vec::new())) };
+    pub fn place_parked(&self, runs: &Runs) -> Result<Storage> {
+        let Some(device) = runs.device() else { return Ok(Storage::Ordinary(Vec::new())) };
         let (cache, heap) = (&self.memory.shared.pinned_cache, self.memory.devices[device].heap());
         self.pin_or_spill("", runs.bytes, u64::MAX, |displaced| {
             drop(displaced);
-            cache.take(heap, runs.bytes).map(Body::Cached)
+            cache.take(heap, runs.bytes).map(Storage::Cached)
         })
     }
 
@@ -123,8 +125,8 @@ impl HostCopies {
         scope: &str,
         bytes: u64,
         stamp: u64,
-        mut pin: impl FnMut(Option<Arc<Image>>) -> Result<Body>,
-    ) -> Result<Body> {
+        mut pin: impl FnMut(Option<Arc<Image>>) -> Result<Storage>,
+    ) -> Result<Storage> {
         let (mut displaced, mut has_trimmed) = (None, false);
         let full = loop {
             let full = match pin(displaced.take()) {
@@ -143,7 +145,7 @@ impl HostCopies {
             }
         };
         match &self.spill {
-            Some(folder) => folder.file(scope, bytes).map(Body::File),
+            Some(folder) => folder.file(scope, bytes).map(Storage::File),
             None => Err(Error::new(ErrorKind::OutOfMemory, format!("{full}. Raise that, or set spillTo"))),
         }
     }

@@ -1,7 +1,7 @@
 //! How much room the devices have, and how much a request needs.
 
 use super::amounts::Amounts;
-use super::plan::Round;
+use super::plan::Planning;
 use crate::backend::GRANULE;
 use crate::error::Result;
 use crate::memory::{Goal, Queued, Region, block_size};
@@ -10,7 +10,7 @@ use crate::memory::{Goal, Queued, Region, block_size};
 const MARGIN: u64 = 64 << 20;
 
 /// The devices' room, measured once in a plan if anyone needs some.
-pub(super) struct Figures {
+pub(super) struct RoomEstimate {
     pub measured: Amounts,
     /// `now` is what was measured, less what earlier requests have taken. `soon` adds what the planned evictions will
     /// free.
@@ -26,10 +26,10 @@ pub(super) struct Figures {
     trimmed: bool,
 }
 
-impl Round<'_> {
+impl Planning<'_> {
     pub fn size_to_wake(&self, region: &Region) -> Amounts {
         let mut size = Amounts::of(region, self.devices());
-        if let Some(failure) = self.book.failures.get(&region.id).filter(|failure| failure.waking) {
+        if let Some(failure) = self.planner.failures.get(&region.id).filter(|failure| failure.waking) {
             region
                 .shares()
                 .iter()
@@ -38,7 +38,7 @@ impl Round<'_> {
         size
     }
 
-    pub fn add_room(&self, request: &Queued, figures: &mut Figures, need: &mut Amounts) {
+    pub fn add_room(&self, request: &Queued, figures: &mut RoomEstimate, need: &mut Amounts) {
         let Some((device, bytes)) = request.terms.need.room else { return };
         // A reservation can use memory that is mapped and free. An allocation has tried that already, and it did not
         // fit.
@@ -52,7 +52,7 @@ impl Round<'_> {
         }
     }
 
-    pub fn measure(&self) -> Result<Figures> {
+    pub fn measure(&self) -> Result<RoomEstimate> {
         let shared = &self.pager.memory.shared;
         shared.requests.set_contended(true);
         let [mut measured, mut unspent, mut passing, mut anonymous] =
@@ -70,8 +70,8 @@ impl Round<'_> {
             slack[heap.index] = room.slack;
         }
         let (now, mut soon) = (measured.clone(), measured.clone());
-        self.book.leaving.values().for_each(|size| soon += size);
-        Ok(Figures {
+        self.planner.leaving.values().for_each(|size| soon += size);
+        Ok(RoomEstimate {
             measured,
             now,
             soon,
@@ -85,7 +85,7 @@ impl Round<'_> {
     }
 
     /// Gives the driver the plain arenas' empty pieces, before any scope has to leave for want of them.
-    pub fn trim_for(&self, figures: &mut Figures, wanted: &Amounts) -> Result<()> {
+    pub fn trim_for(&self, figures: &mut RoomEstimate, wanted: &Amounts) -> Result<()> {
         if figures.soon.lacks_mapped(wanted) && !std::mem::replace(&mut figures.trimmed, true) {
             let mut freed = Amounts::zero(self.devices());
             for heap in self.pager.memory.open_heaps().filter(|heap| figures.slack[heap.index] >= GRANULE) {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::spill::SpillFile;
 use crate::backend::{GRANULE, HostFingerprint, Span, Transfer};
 use crate::error::{Result, ensure, err};
-use crate::memory::{CachedPinned, Copier, Gather, LONG_PIECE, PinnedMemory, Placement, Target};
+use crate::memory::{CachedPinned, Copier, Destination, Gather, LONG_PIECE, PinnedMemory, Placement};
 use crate::parallel;
 use crate::store::io::Aligned;
 
@@ -33,7 +33,7 @@ struct FileJob {
     spans: Vec<Span>,
 }
 
-pub(super) enum Body {
+pub(super) enum Storage {
     Pinned(PinnedMemory),
     Cached(CachedPinned),
     Ordinary(Vec<u8>),
@@ -43,7 +43,7 @@ pub(super) enum Body {
 /// The copy. It does not change once it has been filled.
 pub(crate) struct Image {
     runs: Runs,
-    body: Body,
+    body: Storage,
     /// The fingerprints that have been asked for, by address and length.
     prints: Mutex<HashMap<(u64, u64), u128>>,
 }
@@ -113,7 +113,7 @@ fn interleaved(placements: &[Placement]) -> impl Iterator<Item = (usize, Span)> 
 
 impl Image {
     /// One that is still to be filled.
-    pub(super) fn new(runs: Runs, body: Body) -> Image {
+    pub(super) fn new(runs: Runs, body: Storage) -> Image {
         Image { runs, body, prints: Mutex::default() }
     }
 
@@ -128,7 +128,7 @@ impl Image {
                 Ok(())
             })
         })?;
-        Ok(Image::new(runs, Body::Ordinary(bytes)))
+        Ok(Image::new(runs, Storage::Ordinary(bytes)))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -140,7 +140,7 @@ impl Image {
     }
 
     pub(super) fn is_pinned(&self) -> bool {
-        matches!(self.body, Body::Pinned(_))
+        matches!(self.body, Storage::Pinned(_))
     }
 
     /// False if its file has gone or been touched.
@@ -149,28 +149,28 @@ impl Image {
     }
 
     pub(super) fn into_pinned(self) -> Option<PinnedMemory> {
-        if let Body::Pinned(memory) = self.body { Some(memory) } else { None }
+        if let Storage::Pinned(memory) = self.body { Some(memory) } else { None }
     }
 
     fn file(&self) -> Option<&SpillFile> {
-        if let Body::File(file) = &self.body { Some(file) } else { None }
+        if let Storage::File(file) = &self.body { Some(file) } else { None }
     }
 
     /// Empty if it is on disk.
     fn in_memory(&self) -> &[u8] {
         match &self.body {
-            Body::Pinned(memory) => memory.bytes(),
-            Body::Cached(memory) => memory.bytes(),
-            Body::Ordinary(bytes) => bytes,
-            Body::File(_) => &[],
+            Storage::Pinned(memory) => memory.bytes(),
+            Storage::Cached(memory) => memory.bytes(),
+            Storage::Ordinary(bytes) => bytes,
+            Storage::File(_) => &[],
         }
     }
 
     fn pinned_address(&self) -> Option<u64> {
         match &self.body {
-            Body::Pinned(memory) => Some(memory.span().address),
-            Body::Cached(memory) => Some(memory.span().address),
-            Body::Ordinary(_) | Body::File(_) => None,
+            Storage::Pinned(memory) => Some(memory.span().address),
+            Storage::Cached(memory) => Some(memory.span().address),
+            Storage::Ordinary(_) | Storage::File(_) => None,
         }
     }
 
@@ -249,10 +249,10 @@ impl Image {
                     let piece = pieces
                         .next()
                         .and_then(|all| all.get(all.partition_point(|it| it.end() <= span.address)));
-                    Target { device, span, skipped: !piece.is_some_and(|piece| piece.overlaps(span)) }
+                    Destination { device, span, skipped: !piece.is_some_and(|piece| piece.overlaps(span)) }
                 };
                 let job = |_: &mut (), FileJob { device, start, spans }: &FileJob| {
-                    let targets: Vec<Target> = spans.iter().map(|&span| target(*device, span)).collect();
+                    let targets: Vec<Destination> = spans.iter().map(|&span| target(*device, span)).collect();
                     let mut offset = *start;
                     copier.fill(&targets, &mut |into| {
                         let count = reader.read(offset, into)?;
@@ -281,7 +281,7 @@ impl Image {
         writer.finish()?;
         Ok(Image {
             runs: self.runs.clone(),
-            body: Body::File(file),
+            body: Storage::File(file),
             prints: Mutex::new(self.prints.lock().clone()),
         })
     }

@@ -7,14 +7,14 @@
 //! Workers call the driver without a pass. A suspension and the close stop them first.
 
 mod amounts;
+mod background;
 mod copies;
-mod errands;
 mod figures;
 mod image;
+mod index;
 mod moves;
 mod parked;
 mod plan;
-mod roster;
 mod shortage;
 mod spill;
 mod victims;
@@ -37,8 +37,8 @@ use crate::gate::Backoff;
 use crate::memory::{Memory, Pager, Pin, Queued, Region, ReliefStage, Residency, ResidencyStats, Verdict};
 use amounts::Amounts;
 use copies::HostCopies;
+use index::RegionIndex;
 use moves::Move;
-use roster::Roster;
 
 /// A worker ends after this long with nothing to do.
 const LINGER: Duration = Duration::from_secs(1);
@@ -49,19 +49,19 @@ pub(crate) struct RegionPager {
     this: Weak<RegionPager>,
     memory: Arc<Memory>,
     copies: HostCopies,
-    roster: Roster,
+    regions: RegionIndex,
     /// Held while a plan is made, and while a move takes effect.
-    book: Mutex<Book>,
+    planner: Mutex<PlannerState>,
     move_ended: Condvar,
     /// A worker is on its way to make a plan.
-    summoned: AtomicBool,
+    worker_requested: AtomicBool,
     idle_workers: (Mutex<()>, Condvar),
     observer: OnceLock<Observer>,
 }
 
 /// The state that is carried from one plan to the next.
 #[derive(Default)]
-struct Book {
+struct PlannerState {
     /// Moves that no worker has taken yet, and how many have been taken and have not ended.
     moves: VecDeque<Move>,
     running: usize,
@@ -73,7 +73,7 @@ struct Book {
     /// An eviction has left pieces mapped, which a wake may not have taken.
     has_spares: bool,
     /// By region: its latest move, if that failed.
-    failures: HashMap<u64, Failure>,
+    failures: HashMap<u64, FailedMove>,
     /// By region: when its eviction was put off, because host memory was full and another move or a snapshot was about
     /// to free some.
     postponed: HashMap<u64, Instant>,
@@ -98,7 +98,7 @@ enum Mode {
     Closed,
 }
 
-impl Book {
+impl PlannerState {
     fn wakes_from(&self, place: Residency) -> usize {
         self.arriving.values().filter(|&&from| from == place).count()
     }
@@ -110,7 +110,7 @@ impl Book {
     }
 }
 
-struct Failure {
+struct FailedMove {
     at: Instant,
     error: Error,
     waking: bool,
@@ -119,7 +119,7 @@ struct Failure {
 }
 
 /// Where a region's bytes can be read, for as long as this is kept.
-pub(crate) enum Source {
+pub(crate) enum RegionBytes {
     Device { _pin: Pin },
     Copy(Arc<Image>),
 }
@@ -131,10 +131,10 @@ impl RegionPager {
             this: this.clone(),
             memory,
             copies,
-            roster: Roster::default(),
-            book: Mutex::default(),
+            regions: RegionIndex::default(),
+            planner: Mutex::default(),
             move_ended: Condvar::new(),
-            summoned: AtomicBool::new(false),
+            worker_requested: AtomicBool::new(false),
             idle_workers: Default::default(),
             observer: OnceLock::new(),
         });
@@ -150,14 +150,14 @@ impl RegionPager {
 
     /// Where to read a region without waking it. The caller keeps writers out. `None` if the region has closed and its
     /// copy has gone.
-    pub fn source(&self, region: &Arc<Region>) -> Option<Source> {
+    pub fn source(&self, region: &Arc<Region>) -> Option<RegionBytes> {
         loop {
             // The region may be away at the first look, and have woken and lost its copy by the second. Then look
             // again.
             let source = region
                 .pin_to_read()
-                .map(|pin| Source::Device { _pin: pin })
-                .or_else(|| self.copies.of_absent(region).map(Source::Copy));
+                .map(|pin| RegionBytes::Device { _pin: pin })
+                .or_else(|| self.copies.of_absent(region).map(RegionBytes::Copy));
             if source.is_some() || region.status().ended {
                 return source;
             }
@@ -167,12 +167,12 @@ impl RegionPager {
     /// The sum over every region there has been.
     pub fn stats(&self) -> ResidencyStats {
         self.follow_news();
-        self.roster.stats()
+        self.regions.stats()
     }
 
     /// Takes in the regions that have been made, and lets go of those that have ended.
     pub fn follow_news(&self) {
-        for ended in self.roster.follow(&self.memory.shared.requests) {
+        for ended in self.regions.follow(&self.memory.shared.requests) {
             self.copies.forget(&ended);
         }
     }
@@ -187,8 +187,8 @@ impl RegionPager {
 
     fn serve(this: &Weak<RegionPager>) {
         while let Some(pager) = this.upgrade().filter(|pager| pager.work()) {
-            let (lock, summons) = &pager.idle_workers;
-            if summons.wait_for(&mut lock.lock(), LINGER).timed_out() {
+            let (lock, requested) = &pager.idle_workers;
+            if requested.wait_for(&mut lock.lock(), LINGER).timed_out() {
                 return;
             }
         }
@@ -197,13 +197,13 @@ impl RegionPager {
     /// Plans and moves until there is nothing to do. Returns false once closed.
     fn work(&self) -> bool {
         loop {
-            let mut book = self.book.lock();
-            self.summoned.store(false, SeqCst);
-            let changed = self.plan(&mut book);
+            let mut planner = self.planner.lock();
+            self.worker_requested.store(false, SeqCst);
+            let changed = self.plan(&mut planner);
             let (next, more, closed) =
-                (book.moves.pop_front(), !book.moves.is_empty(), book.mode == Mode::Closed);
-            book.running += usize::from(next.is_some());
-            drop(book);
+                (planner.moves.pop_front(), !planner.moves.is_empty(), planner.mode == Mode::Closed);
+            planner.running += usize::from(next.is_some());
+            drop(planner);
             if more {
                 self.review();
             }
@@ -217,14 +217,14 @@ impl RegionPager {
 
     /// Asks the application to free memory for a request that no eviction can meet. Its listener may take long, or
     /// close the runtime, so nothing waits for this thread.
-    fn start_relief(&self, book: &mut Book, request: &Arc<Queued>) {
+    fn start_relief(&self, planner: &mut PlannerState, request: &Arc<Queued>) {
         let (this, own) = (self.this.clone(), request.clone());
         let relieve = move || {
             let Some(pager) = this.upgrade() else { return };
             let (gate, mut step) = (&pager.memory.shared.gate, Some(0));
             gate.release_scratch();
             while let Some(next) = step {
-                let changed = pager.plan(&mut pager.book.lock());
+                let changed = pager.plan(&mut pager.planner.lock());
                 pager.review();
                 changed.into_iter().for_each(Waker::wake);
                 let verdict = own.progress.lock().verdict.clone();
@@ -235,54 +235,54 @@ impl RegionPager {
                 step = std::panic::catch_unwind(relieve).unwrap_or(None);
             }
             own.progress.lock().relief = ReliefStage::Asked;
-            pager.book.lock().relieving = false;
+            pager.planner.lock().relieving = false;
             pager.review();
         };
         request.progress.lock().relief = ReliefStage::Asking;
-        book.relieving = std::thread::Builder::new().name("ctxpool-relief".into()).spawn(relieve).is_ok();
-        if !book.relieving {
+        planner.relieving = std::thread::Builder::new().name("ctxpool-relief".into()).spawn(relieve).is_ok();
+        if !planner.relieving {
             request.progress.lock().relief = ReliefStage::Asked;
         }
     }
 
     /// Starts no more moves, and waits for those under way.
     fn pause(&self) {
-        let mut book = self.book.lock();
-        book.set_mode_unless_closed(Mode::Paused);
-        book.draining.drain().for_each(|(_, region)| region.set_draining(false));
-        while let Some(next) = book.moves.pop_front() {
-            book.running += 1;
-            parking_lot::MutexGuard::unlocked(&mut book, || self.carry_out(next));
+        let mut planner = self.planner.lock();
+        planner.set_mode_unless_closed(Mode::Paused);
+        planner.draining.drain().for_each(|(_, region)| region.set_draining(false));
+        while let Some(next) = planner.moves.pop_front() {
+            planner.running += 1;
+            parking_lot::MutexGuard::unlocked(&mut planner, || self.carry_out(next));
         }
-        self.move_ended.wait_while(&mut book, |book| book.running > 0);
+        self.move_ended.wait_while(&mut planner, |planner| planner.running > 0);
     }
 
     fn unpause(&self) {
-        self.book.lock().set_mode_unless_closed(Mode::Running);
+        self.planner.lock().set_mode_unless_closed(Mode::Running);
         self.tick();
     }
 
     /// Fails every request, and gives up the copies. The gate is closed.
     pub fn close(&self) {
-        self.book.lock().mode = Mode::Closed;
+        self.planner.lock().mode = Mode::Closed;
         self.pause();
         self.work();
         self.idle_workers.1.notify_all();
-        self.roster.clear();
+        self.regions.clear();
         self.copies.close();
     }
 }
 
 impl Pager for RegionPager {
     fn review(&self) {
-        if !self.summoned.swap(true, SeqCst) && !self.idle_workers.1.notify_one() {
+        if !self.worker_requested.swap(true, SeqCst) && !self.idle_workers.1.notify_one() {
             let this = self.this.clone();
             let worker = std::thread::Builder::new()
                 .name("ctxpool-pager".into())
                 .spawn(move || RegionPager::serve(&this));
             // The next tick tries again.
             if worker.is_err() {
-                self.summoned.store(false, SeqCst);
+                self.worker_requested.store(false, SeqCst);
             }
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::copies::{EarlierCopy, RegionCopy};
 use super::image::Runs;
-use super::{Book, Failure, Image, RegionPager};
+use super::{FailedMove, Image, PlannerState, RegionPager};
 use crate::backend::Span;
 use crate::error::{ErrorKind, Result, catch_panic, err};
 use crate::memory::{Copier, Departure, Exposure, Placement, Region, Residency, Transit};
@@ -27,30 +27,31 @@ pub(crate) struct Moved<'a> {
 
 impl RegionPager {
     pub(super) fn carry_out(&self, next: Move) {
-        let successes = self.book.lock().successes;
+        let successes = self.planner.lock().successes;
         let (region, waking, outcome) = match next {
             Move::Evict(region, departure) => (region.clone(), false, self.evict(&region, departure, false)),
             Move::Wake(region, transits) => (region.clone(), true, self.wake(&region, transits)),
         };
-        let mut book = self.book.lock();
-        let earlier = book.failures.remove(&region.id).filter(|failure| failure.waking == waking);
-        let host_may_clear =
-            book.running > 1 || book.successes != successes || self.memory.shared.pinned_cache.is_lent();
+        let mut planner = self.planner.lock();
+        let earlier = planner.failures.remove(&region.id).filter(|failure| failure.waking == waking);
+        let host_may_clear = planner.running > 1
+            || planner.successes != successes
+            || self.memory.shared.pinned_cache.is_lent();
         match outcome {
             Ok(()) => {
-                book.successes += 1;
-                book.postponed.clear();
+                planner.successes += 1;
+                planner.postponed.clear();
             }
             Err(error) if !waking && error.kind() == ErrorKind::OutOfMemory && host_may_clear => {
-                book.postponed.insert(region.id, Instant::now());
+                planner.postponed.insert(region.id, Instant::now());
             }
             Err(error) => {
                 log::warn!("{error}");
                 let count = earlier.map_or(1, |failure| failure.count + 1);
-                book.failures.insert(region.id, Failure { at: Instant::now(), error, waking, count });
+                planner.failures.insert(region.id, FailedMove { at: Instant::now(), error, waking, count });
             }
         }
-        book.running -= 1;
+        planner.running -= 1;
         self.move_ended.notify_all();
     }
 
@@ -62,13 +63,13 @@ impl RegionPager {
     pub(super) fn evict(&self, region: &Arc<Region>, departure: Departure, forced: bool) -> Result<()> {
         let (began, transits) = (Instant::now(), self.transits(region));
         let copied = catch_panic(|| self.save(region, &departure, &placements(&transits)));
-        let mut book = self.book.lock();
+        let mut planner = self.planner.lock();
         let left = region.end_leaving(copied.as_ref().ok().copied(), forced);
         if left {
             transits.iter().for_each(Transit::abandon);
         }
-        self.end_move(&mut book, region, transits);
-        drop(book);
+        self.end_move(&mut planner, region, transits);
+        drop(planner);
         if left {
             self.report(region, Residency::Device, began);
         }
@@ -119,23 +120,23 @@ impl RegionPager {
                 transit.ok_or_else(|| err!(Internal, "device {device} has no part in this wake"))?.map(piece)
             })
         });
-        let mut book = self.book.lock();
+        let mut planner = self.planner.lock();
         if outcome.is_err() {
             transits.iter().for_each(Transit::abandon);
         }
         region.end_arriving(outcome.is_ok());
-        self.end_move(&mut book, region, transits);
-        drop(book);
+        self.end_move(&mut planner, region, transits);
+        drop(planner);
         outcome.map_err(|error| error.during(format_args!("cannot wake scope {:?}", region.name())))?;
         self.report(region, from, began);
         Ok(())
     }
 
-    fn end_move(&self, book: &mut Book, region: &Region, transits: Vec<Transit>) {
+    fn end_move(&self, planner: &mut PlannerState, region: &Region, transits: Vec<Transit>) {
         drop(transits);
-        book.leaving.remove(&region.id);
-        book.arriving.remove(&region.id);
-        book.has_spares = true;
+        planner.leaving.remove(&region.id);
+        planner.arriving.remove(&region.id);
+        planner.has_spares = true;
         if region.status().ended {
             self.copies.forget(region);
         }

@@ -32,7 +32,7 @@ impl Parked {
             let runs = Runs::of(&placements);
             let body = pager.copies.place_parked(&runs)?;
             pager.follow_news();
-            let mut regions: Vec<_> = pager.roster.oldest_first().collect();
+            let mut regions: Vec<_> = pager.regions.oldest_first().collect();
             regions.reverse();
             Ok(Parked { pager: pager.clone(), image: Arc::new(Image::new(runs, body)), placements, regions })
         };
@@ -126,7 +126,7 @@ impl Parked {
     fn wake(&self, region: &Arc<Region>) -> Result<()> {
         let mut transits = self.pager.transits(region);
         Transit::admit(&mut transits, region, true);
-        self.pager.roster.arrive(region);
+        self.pager.regions.arrive(region);
         let outcome = self.pager.wake(region, transits);
         self.pager.memory.open_heaps().try_for_each(|heap| heap.drop_spares()).and(outcome)
     }

@@ -13,9 +13,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::amounts::Amounts;
-use super::figures::Figures;
+use super::figures::RoomEstimate;
 use super::moves::Move;
-use super::{Book, Mode, RegionPager};
+use super::{Mode, PlannerState, RegionPager};
 use crate::error::{Detail, Error, ErrorKind, Result, err};
 use crate::memory::{
     Goal, Heap, Phase, Queued, Readiness, Region, RequestTerms, Residency, Transit, Verdict,
@@ -33,9 +33,9 @@ const UNUSED_FOR: Duration = Duration::from_millis(100);
 /// An eviction that was postponed is tried again when a move ends, or after this long.
 const POSTPONED_FOR: Duration = Duration::from_millis(20);
 
-pub(super) struct Round<'a> {
+pub(super) struct Planning<'a> {
     pub pager: &'a RegionPager,
-    pub book: &'a mut Book,
+    pub planner: &'a mut PlannerState,
     /// Regions that an earlier request needs, and which a later one therefore cannot evict.
     pub needed: HashSet<u64>,
     /// Those of them that an earlier request is waking.
@@ -43,7 +43,7 @@ pub(super) struct Round<'a> {
     /// How many wakes from the host, and from disk, are under way or only waiting for their victims' copies.
     in_line: [usize; 2],
     /// Regions that an earlier request is sending away.
-    pub doomed: HashMap<u64, Arc<Region>>,
+    pub evicting: HashMap<u64, Arc<Region>>,
     /// Someone is waiting for room to appear.
     pub contended: bool,
     /// The driver has refused nobody, so an earlier figure for the card may do.
@@ -65,38 +65,39 @@ enum Spares {
 
 impl RegionPager {
     /// Returns the wakers of the requests whose verdicts have changed.
-    pub(super) fn plan(&self, book: &mut Book) -> Vec<Waker> {
+    pub(super) fn plan(&self, planner: &mut PlannerState) -> Vec<Waker> {
         let shared = &self.memory.shared;
         let queue = in_order(shared.requests.queued());
-        if book.mode == Mode::Paused {
+        if planner.mode == Mode::Paused {
             if !queue.is_empty() {
                 shared.gate.demand();
             }
             return queue.iter().filter_map(|request| time_out_suspended(request)).collect();
         }
         self.follow_news();
-        book.failures.retain(|_, failure| queue.iter().any(|request| request.terms.since <= failure.at));
-        book.postponed.retain(|_, since| since.elapsed() < POSTPONED_FOR);
-        let (needed, claimed, doomed) = Default::default();
-        let trusts_memory = book.failures.is_empty() && !queue.iter().any(|request| request.terms.distrusts);
-        let in_line = [Residency::Host, Residency::Disk].map(|place| book.wakes_from(place));
-        let mut round = Round {
+        planner.failures.retain(|_, failure| queue.iter().any(|request| request.terms.since <= failure.at));
+        planner.postponed.retain(|_, since| since.elapsed() < POSTPONED_FOR);
+        let (needed, claimed, evicting) = Default::default();
+        let trusts_memory =
+            planner.failures.is_empty() && !queue.iter().any(|request| request.terms.distrusts);
+        let in_line = [Residency::Host, Residency::Disk].map(|place| planner.wakes_from(place));
+        let mut planning = Planning {
             pager: self,
-            book,
+            planner,
             in_line,
             trusts_memory,
             needed,
             claimed,
-            doomed,
+            evicting,
             contended: false,
             has_first: false,
             spares: Spares::Unwanted,
         };
         let mut figures = None;
         let judge =
-            |request: &Arc<Queued>| round.judge(request, &mut figures).unwrap_or_else(Verdict::Failed);
+            |request: &Arc<Queued>| planning.judge(request, &mut figures).unwrap_or_else(Verdict::Failed);
         let verdicts: Vec<Verdict> = queue.iter().map(judge).collect();
-        round.finish();
+        planning.finish();
         let changed = queue.iter().zip(verdicts).filter_map(|(request, verdict)| announce(request, verdict));
         changed.collect()
     }
@@ -155,7 +156,7 @@ fn announce(request: &Queued, verdict: Verdict) -> Option<Waker> {
     (changed && !matches!(progress.verdict, Verdict::Waiting)).then(|| request.waker.clone())
 }
 
-impl<'a> Round<'a> {
+impl<'a> Planning<'a> {
     pub fn devices(&self) -> usize {
         self.pager.memory.devices.len()
     }
@@ -164,7 +165,7 @@ impl<'a> Round<'a> {
         self.pager.memory.devices[device].heap()
     }
 
-    fn judge(&mut self, request: &Arc<Queued>, figures: &mut Option<Figures>) -> Result<Verdict> {
+    fn judge(&mut self, request: &Arc<Queued>, figures: &mut Option<RoomEstimate>) -> Result<Verdict> {
         let (terms, before) = (&request.terms, request.progress.lock().verdict.clone());
         let regions = &terms.need.regions;
         match (&before, terms.goal) {
@@ -181,7 +182,7 @@ impl<'a> Round<'a> {
         if terms.goal == Goal::Evict {
             return self.judge_eviction(terms);
         }
-        if let Some(region) = regions.iter().find(|region| self.doomed.contains_key(&region.id)) {
+        if let Some(region) = regions.iter().find(|region| self.evicting.contains_key(&region.id)) {
             return self.held_up(
                 terms,
                 || format!("scope {:?}, which has to leave for an earlier request", region.name()),
@@ -264,7 +265,7 @@ impl<'a> Round<'a> {
             }
             region.shares().iter().try_for_each(|(heap, _)| gate.poison().check(heap.index))?;
             if let Some(failure) =
-                self.book.failures.get(&region.id).filter(|failure| failure.at >= terms.since)
+                self.planner.failures.get(&region.id).filter(|failure| failure.at >= terms.since)
             {
                 let tries_again = failure.waking
                     && failure.error.kind() == ErrorKind::OutOfMemory
@@ -335,14 +336,14 @@ impl<'a> Round<'a> {
     fn wake(&mut self, region: &Arc<Region>) {
         self.spares = self.spares.max(Spares::Wanted);
         let from = if is_on_disk(region) { Residency::Disk } else { Residency::Host };
-        if self.book.wakes_from(from) >= WAKES * self.devices() {
+        if self.planner.wakes_from(from) >= WAKES * self.devices() {
             return;
         }
         let mut transits = self.pager.transits(region);
         if Transit::admit(&mut transits, region, false) {
-            self.pager.roster.arrive(region);
-            self.book.arriving.insert(region.id, from);
-            self.book.moves.push_back(Move::Wake(region.clone(), transits));
+            self.pager.regions.arrive(region);
+            self.planner.arriving.insert(region.id, from);
+            self.planner.moves.push_back(Move::Wake(region.clone(), transits));
         } else {
             // An allocation has taken the room since it was measured.
             self.contended = true;
@@ -351,17 +352,17 @@ impl<'a> Round<'a> {
     }
 
     fn finish(self) {
-        let Round { pager, book, mut doomed, .. } = self;
-        for (_, spared) in book.draining.extract_if(|id, _| !doomed.contains_key(id)) {
+        let Planning { pager, planner, mut evicting, .. } = self;
+        for (_, spared) in planner.draining.extract_if(|id, _| !evicting.contains_key(id)) {
             spared.set_draining(false);
         }
-        doomed.retain(|_, region| region.status().phase == Phase::Draining);
-        book.draining = doomed;
+        evicting.retain(|_, region| region.status().phase == Phase::Draining);
+        planner.draining = evicting;
         pager.memory.shared.requests.set_contended(self.contended);
-        let unused = self.spares == Spares::Unwanted && book.arriving.is_empty();
-        if book.has_spares && book.mode != Mode::Closed && (self.spares == Spares::MustGo || unused) {
+        let unused = self.spares == Spares::Unwanted && planner.arriving.is_empty();
+        if planner.has_spares && planner.mode != Mode::Closed && (self.spares == Spares::MustGo || unused) {
             let dropped = pager.memory.open_heaps().try_for_each(|heap| heap.drop_spares());
-            book.has_spares = dropped
+            planner.has_spares = dropped
                 .inspect_err(|error| log::debug!("an evicted scope's memory stays mapped: {error}"))
                 .is_err();
         }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::amounts::Amounts;
-use super::figures::Figures;
-use super::plan::Round;
+use super::figures::RoomEstimate;
+use super::plan::Planning;
 use crate::error::{Bytes, Result, err};
 use crate::gate::Backoff;
 use crate::memory::{Goal, Queued, ReliefStage, RequestTerms, Verdict};
@@ -13,12 +13,12 @@ use crate::memory::{Goal, Queued, ReliefStage, RequestTerms, Verdict};
 /// After this long, or half its timeout, a request asks for a garbage collection, in case leaked buffers have its room.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
-impl Round<'_> {
+impl Planning<'_> {
     /// The verdict on a request that no eviction can meet. `could_have` is the most room that there could be.
     pub fn short(
         &mut self,
         request: &Arc<Queued>,
-        figures: &Figures,
+        figures: &RoomEstimate,
         need: &Amounts,
         mut could_have: Amounts,
         wakes: bool,
@@ -32,7 +32,7 @@ impl Round<'_> {
         }
         if let Some(kept) = self
             .pager
-            .roster
+            .regions
             .oldest_first()
             .find(|region| region.status().kept && region.share_on(device).bytes > 0)
         {
@@ -45,8 +45,8 @@ impl Round<'_> {
         if terms.goal == Goal::Call {
             return Ok(Verdict::Short(error));
         }
-        if relief == ReliefStage::Unasked && !self.book.relieving {
-            self.pager.start_relief(self.book, request);
+        if relief == ReliefStage::Unasked && !self.planner.relieving {
+            self.pager.start_relief(self.planner, request);
         }
         could_have += &figures.anonymous;
         let (may_pass, waited) = (could_have.covers(need), terms.since.elapsed());
@@ -86,10 +86,10 @@ impl Round<'_> {
     fn suspect_leaks(&mut self) {
         let memory = &self.pager.memory;
         let leaks = memory.open_heaps().map(|heap| heap.leaks()).sum();
-        if std::mem::replace(&mut self.book.leaks, leaks) != leaks {
-            self.book.collections = Backoff::default();
+        if std::mem::replace(&mut self.planner.leaks, leaks) != leaks {
+            self.planner.collections = Backoff::default();
         }
-        if self.book.collections.is_due() {
+        if self.planner.collections.is_due() {
             memory.shared.gate.embedder().collect();
         }
     }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result, ensure, err};
 use crate::gate::fresh_id;
 use crate::memory::LONG_PIECE;
-use crate::store::fs::{self, Access, Failure, File, Links, Lock, LockKind};
+use crate::store::fs::{self, Access, File, IoFailure, Links, Lock, LockKind};
 use crate::store::io::{Aligned, BLOCK};
 
 const FOLDER: &str = "ctxpool-spill-";
@@ -38,26 +38,26 @@ pub(super) struct SpillFile {
     bytes: u64,
     /// For each block of [`LONG_PIECE`] bytes, how many it has and their CRC-32C.
     blocks: Vec<OnceLock<(usize, u32)>>,
-    written: OnceLock<Stamp>,
+    written: OnceLock<FileIdentity>,
     _folder: Arc<OwnFolder>,
 }
 
 /// A file's inode, length and time of last change.
-type Stamp = (u64, u64, i64, i64);
+type FileIdentity = (u64, u64, i64, i64);
 
 pub(super) struct OpenSpillFile<'a> {
     spill: &'a SpillFile,
     file: File,
 }
 
-fn failed(failure: Failure) -> Error {
+fn failed(failure: IoFailure) -> Error {
     err!(Driver, "the spill folder failed: {}", Error::from(failure))
 }
 
 impl SpillFolder {
     /// Makes the folder if need be, and clears what dead processes have left in it.
     pub fn open(root: &Path) -> Result<SpillFolder> {
-        crate::store::typed::check_is_local(root)?;
+        crate::store::local_path::check_is_local(root)?;
         let open = || {
             fs::create_dirs(root, Access::Owner)?;
             let root = fs::canonical(root)?;
@@ -72,7 +72,7 @@ impl SpillFolder {
             }
             Ok(SpillFolder { own: Mutex::new(Some(OwnFolder::create(&root)?)), root })
         };
-        open().map_err(|failure: Failure| {
+        open().map_err(|failure: IoFailure| {
             err!(InvalidArgument, "spillTo cannot be used: {}", Error::from(failure))
         })
     }
@@ -118,7 +118,7 @@ fn remove_folder(path: &Path) {
 }
 
 impl OwnFolder {
-    fn create(root: &Path) -> Result<Arc<OwnFolder>, Failure> {
+    fn create(root: &Path) -> Result<Arc<OwnFolder>, IoFailure> {
         loop {
             let path = root.join(format!("{FOLDER}{:032x}", rand::random::<u128>()));
             fs::create_dirs(&path, Access::Owner)?;
@@ -159,11 +159,11 @@ impl SpillFile {
         self.stamp().ok().as_ref() == self.written.get()
     }
 
-    fn stamp(&self) -> Result<Stamp> {
+    fn stamp(&self) -> Result<FileIdentity> {
         fs::stat(&self.path).map(|it| (it.ino(), it.len(), it.ctime(), it.ctime_nsec())).map_err(failed)
     }
 
-    fn unreadable(&self, failure: Failure) -> Error {
+    fn unreadable(&self, failure: IoFailure) -> Error {
         if failure.is_damage() { self.damaged(Error::from(failure)) } else { failed(failure) }
     }
 

@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::amounts::Amounts;
-use super::figures::Figures;
+use super::figures::RoomEstimate;
 use super::moves::Move;
-use super::plan::Round;
+use super::plan::Planning;
 use crate::error::{Bytes, Error, Result};
 use crate::memory::{Goal, Phase, Queued, Region, Verdict};
 
 /// The busy region that was chosen may have a long lease. Each time a request has waited this long, another drains.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-struct Choice {
+struct Victims {
     victims: Vec<Arc<Region>>,
     /// The room once they have left.
     room: Amounts,
@@ -23,13 +23,13 @@ struct Choice {
     failure: Option<Error>,
 }
 
-impl Round<'_> {
+impl Planning<'_> {
     /// Sends regions away for a request that cannot go ahead yet. `wanted` is its `need`, and what it must leave for
     /// reservations.
     pub fn wait_for_room(
         &mut self,
         request: &Arc<Queued>,
-        figures: &mut Figures,
+        figures: &mut RoomEstimate,
         need: &Amounts,
         wanted: &Amounts,
         absent: &[&Arc<Region>],
@@ -82,7 +82,7 @@ impl Round<'_> {
         if all_leave {
             self.join_line(absent);
         }
-        if all_leave && self.doomed.values().all(|region| region.status().phase != Phase::Draining) {
+        if all_leave && self.evicting.values().all(|region| region.status().phase != Phase::Draining) {
             return Ok(Verdict::Waiting);
         }
         let devices = self.devices();
@@ -90,20 +90,20 @@ impl Round<'_> {
             in_use.filter(|region| before.gains_from(&Amounts::of(region, devices), wanted)).take(rounds)
         {
             region.set_draining(true);
-            self.doomed.insert(region.id, region);
+            self.evicting.insert(region.id, region);
         }
         self.held_up(terms, what, shortage)
     }
 
-    fn choose_idle(&self, request: &Queued, room: &Amounts, wanted: &Amounts) -> Choice {
+    fn choose_idle(&self, request: &Queued, room: &Amounts, wanted: &Amounts) -> Victims {
         let mut choice =
-            Choice { victims: Vec::new(), room: room.clone(), in_use: Vec::new(), failure: None };
-        let mut regions = self.pager.roster.oldest_first();
+            Victims { victims: Vec::new(), room: room.clone(), in_use: Vec::new(), failure: None };
+        let mut regions = self.pager.regions.oldest_first();
         while !choice.room.covers(wanted)
             && let Some(region) = regions.next()
         {
             let status = region.status();
-            let is_taken = self.needed.contains(&region.id) || self.doomed.contains_key(&region.id);
+            let is_taken = self.needed.contains(&region.id) || self.evicting.contains_key(&region.id);
             if is_taken || status.kept || !matches!(status.phase, Phase::Resident | Phase::Draining) {
                 continue;
             }
@@ -117,7 +117,7 @@ impl Round<'_> {
     }
 
     /// A small victim that was chosen early may be needless beside a large one that was chosen later.
-    fn spare_the_needless(&self, choice: &mut Choice, wanted: &Amounts) {
+    fn spare_the_needless(&self, choice: &mut Victims, wanted: &Amounts) {
         for at in (0..choice.victims.len().saturating_sub(1)).rev() {
             let mut without = choice.room.clone();
             without -= &Amounts::of(&choice.victims[at], self.devices());
@@ -129,11 +129,11 @@ impl Round<'_> {
     }
 
     fn failure_to_leave(&self, request: &Queued, region: &Region) -> Option<&Error> {
-        let failure = self.book.failures.get(&region.id)?;
+        let failure = self.planner.failures.get(&region.id)?;
         (!failure.waking && failure.at >= request.terms.since).then_some(&failure.error)
     }
 
-    fn add_if_useful(&self, choice: &mut Choice, region: Arc<Region>, wanted: &Amounts) {
+    fn add_if_useful(&self, choice: &mut Victims, region: Arc<Region>, wanted: &Amounts) {
         let size = Amounts::of(&region, self.devices());
         if choice.room.gains_from(&size, wanted) {
             choice.room += &size;
@@ -142,14 +142,14 @@ impl Round<'_> {
     }
 
     /// The room that a request would have if everyone else finished, and every region that can leave left.
-    fn most_room(&self, request: &Queued, figures: &mut Figures) -> Amounts {
+    fn most_room(&self, request: &Queued, figures: &mut RoomEstimate) -> Amounts {
         let size = |region: &Region| match region.status() {
             status if status.kept || status.phase == Phase::Away => Amounts::zero(self.devices()),
             _ => Amounts::of(region, self.devices()),
         };
         let evictable = figures.evictable.get_or_insert_with(|| {
             let mut all = Amounts::zero(self.devices());
-            self.pager.roster.oldest_first().for_each(|region| all += &size(&region));
+            self.pager.regions.oldest_first().for_each(|region| all += &size(&region));
             all
         });
         let mut room = figures.measured.clone();
@@ -157,10 +157,10 @@ impl Round<'_> {
         room += &figures.passing;
         let own = request.terms.need.regions.iter().filter(|region| region.status().phase != Phase::Leaving);
         own.for_each(|region| room -= &size(region));
-        if !self.book.failures.is_empty() {
+        if !self.planner.failures.is_empty() {
             let stuck = self
                 .pager
-                .roster
+                .regions
                 .oldest_first()
                 .filter(|region| self.failure_to_leave(request, region).is_some());
             stuck.for_each(|region| room -= &size(&region));
@@ -170,13 +170,13 @@ impl Round<'_> {
 
     /// Has a region leave, or else take no new leases. Returns whether it has left or is leaving.
     pub fn send_away(&mut self, region: &Arc<Region>) -> bool {
-        self.doomed.insert(region.id, region.clone());
+        self.evicting.insert(region.id, region.clone());
         region.set_draining(true);
-        if !self.book.postponed.contains_key(&region.id)
+        if !self.planner.postponed.contains_key(&region.id)
             && let Some(departure) = region.begin_leaving(false)
         {
-            self.book.leaving.insert(region.id, Amounts::of(region, self.devices()));
-            self.book.moves.push_back(Move::Evict(region.clone(), departure));
+            self.planner.leaving.insert(region.id, Amounts::of(region, self.devices()));
+            self.planner.moves.push_back(Move::Evict(region.clone(), departure));
         }
         matches!(region.status().phase, Phase::Leaving | Phase::Away)
     }

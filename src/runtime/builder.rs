@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use super::settings::Given;
-use super::{Runtime, Settings, Source};
+use super::settings::GivenSetting;
+use super::{Origin, Runtime, Settings};
 use crate::backend::{self, Backend};
 use crate::checkpoint::SuspendLevel;
 use crate::error::Result;
@@ -22,19 +22,19 @@ const MOST_RACES: u32 = 64;
 #[derive(Default)]
 #[must_use]
 pub struct Builder {
-    given: Vec<Given>,
+    given: Vec<GivenSetting>,
     on_pressure: Option<OnPressure>,
     #[cfg(feature = "testing")]
     faults: Option<crate::testing::Faults>,
 }
 
 /// The embedder of a Rust program, which has no garbage to collect.
-struct Program {
+struct RustEmbedder {
     on_pressure: Option<OnPressure>,
     memory: OnceLock<Weak<Memory>>,
 }
 
-impl Embedder for Program {
+impl Embedder for RustEmbedder {
     fn relieve(&self, device: usize, bytes: u64, step: u32, _: bool) -> Option<u32> {
         let (on_pressure, memory) =
             (self.on_pressure.as_ref().filter(|_| step < MOST_RACES)?, self.memory.get()?.upgrade()?);
@@ -56,11 +56,11 @@ fn list(items: &[impl ToString]) -> String {
 impl Builder {
     /// Any setting, as it would be typed: `set("memoryLimit", "8g")`. It is checked by [`Builder::open`].
     pub fn set(self, key: &str, value: &str) -> Self {
-        self.set_from(Source::Builder, key, value)
+        self.set_from(Origin::Builder, key, value)
     }
 
-    pub(crate) fn set_from(mut self, source: Source, key: &str, value: &str) -> Self {
-        self.given.push(Given { source, key: key.into(), value: value.into() });
+    pub(crate) fn set_from(mut self, source: Origin, key: &str, value: &str) -> Self {
+        self.given.push(GivenSetting { source, key: key.into(), value: value.into() });
         self
     }
 
@@ -125,14 +125,15 @@ impl Builder {
 
     /// Opens the runtime. No device is opened until it is used.
     pub fn open(mut self) -> Result<Runtime> {
-        let program = Arc::new(Program { on_pressure: self.on_pressure.take(), memory: OnceLock::new() });
+        let program =
+            Arc::new(RustEmbedder { on_pressure: self.on_pressure.take(), memory: OnceLock::new() });
         let runtime = self.open_in(program.clone())?;
         program.memory.get_or_init(|| Arc::downgrade(&runtime.core().memory));
         Ok(runtime)
     }
 
     pub(crate) fn open_in(mut self, embedder: Arc<dyn Embedder>) -> Result<Runtime> {
-        self.given.extend(Given::environment());
+        self.given.extend(GivenSetting::environment());
         let settings = Settings::resolve(&self.given)?;
         let driver = backend::open(&settings.selection)?;
         #[cfg(feature = "testing")]

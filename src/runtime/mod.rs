@@ -26,8 +26,8 @@ pub use health::{DeviceHealth, DeviceState, Health, LibraryVersion};
 pub use scope::Scope;
 pub use scopes::ScopeOptions;
 #[cfg(feature = "cli")]
-pub(crate) use settings::Given;
-pub(crate) use settings::{Settings, Source};
+pub(crate) use settings::GivenSetting;
+pub(crate) use settings::{Origin, Settings};
 
 use crate::backend::{Backend, Driver};
 use crate::checkpoint::{Engine, SuspendLevel};

@@ -76,7 +76,7 @@ fn means_default(key: &str, value: &str) -> bool {
 
 /// In order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Source {
+pub(crate) enum Origin {
     Builder,
     #[cfg(any(feature = "jvm", test))]
     Property,
@@ -85,8 +85,8 @@ pub(crate) enum Source {
 
 /// One setting as it was typed.
 #[derive(Clone, Debug)]
-pub(crate) struct Given {
-    pub source: Source,
+pub(crate) struct GivenSetting {
+    pub source: Origin,
     pub key: String,
     pub value: String,
 }
@@ -98,35 +98,35 @@ fn plain(key: &str) -> String {
     key.strip_prefix("ctxpool").unwrap_or(&key).to_owned()
 }
 
-impl Given {
-    pub fn environment() -> impl Iterator<Item = Given> {
+impl GivenSetting {
+    pub fn environment() -> impl Iterator<Item = GivenSetting> {
         std::env::vars_os().filter_map(|(key, value)| {
             let key = key.into_string().ok().filter(|key| key.to_uppercase().starts_with("CTXPOOL_"))?;
-            Some(Given { source: Source::Variable, key, value: value.to_string_lossy().into_owned() })
+            Some(GivenSetting { source: Origin::Variable, key, value: value.to_string_lossy().into_owned() })
         })
     }
 
     /// An empty variable or property is how shells and templates leave one unset.
     fn is_set(&self) -> bool {
-        self.source == Source::Builder || !values::tidy(&self.value).is_empty()
+        self.source == Origin::Builder || !values::tidy(&self.value).is_empty()
     }
 }
 
 impl Settings {
-    pub fn resolve(given: &[Given]) -> Result<Settings> {
+    pub fn resolve(given: &[GivenSetting]) -> Result<Settings> {
         for unknown in
             given.iter().filter(|given| !TABLE.iter().any(|(key, _)| plain(key) == plain(&given.key)))
         {
             let known = TABLE.iter().map(|(key, _)| *key).collect::<Vec<_>>().join(", ");
             let message = format!("{} is not a ctxpool setting. The settings are {known}", unknown.key);
             // The environment is shared: Kubernetes fills it from the names of services, for one.
-            ensure!(unknown.source == Source::Variable, InvalidArgument, "{message}");
+            ensure!(unknown.source == Origin::Variable, InvalidArgument, "{message}");
             log::warn!("{message}");
         }
         for folder in given.iter().filter(|given| plain(&given.key) == "nativedir") {
             ensure!(
-                folder.source == Source::Variable
-                    || (folder.source != Source::Builder && folder.key == "ctxpool.nativeDir"),
+                folder.source == Origin::Variable
+                    || (folder.source != Origin::Builder && folder.key == "ctxpool.nativeDir"),
                 InvalidArgument,
                 "{} comes too late, as the library is loaded by now. Use -Dctxpool.nativeDir or CTXPOOL_NATIVE_DIR",
                 folder.key
@@ -137,8 +137,9 @@ impl Settings {
             let candidates =
                 given.iter().rev().filter(|given| plain(&given.key) == plain(key) && given.is_set());
             let chosen = candidates.min_by_key(|given| given.source);
-            let is_default = |given: &Given| means_default(key, &values::tidy(&given.value).to_lowercase());
-            if let Some(Given { key, value, .. }) = chosen.filter(|given| !is_default(given)) {
+            let is_default =
+                |given: &GivenSetting| means_default(key, &values::tidy(&given.value).to_lowercase());
+            if let Some(GivenSetting { key, value, .. }) = chosen.filter(|given| !is_default(given)) {
                 apply(&mut settings, values::tidy(value)).map_err(|expected| {
                     err!(InvalidArgument, "{key} is {value:?}, but must be {expected}")
                 })?;
@@ -164,9 +165,12 @@ impl Settings {
 mod tests {
     use super::*;
 
-    fn resolve(given: &[(Source, &str, &str)]) -> Result<Settings> {
-        let given =
-            given.iter().map(|&(source, key, value)| Given { source, key: key.into(), value: value.into() });
+    fn resolve(given: &[(Origin, &str, &str)]) -> Result<Settings> {
+        let given = given.iter().map(|&(source, key, value)| GivenSetting {
+            source,
+            key: key.into(),
+            value: value.into(),
+        });
         Settings::resolve(&given.collect::<Vec<_>>())
     }
 
@@ -174,21 +178,21 @@ mod tests {
     fn whatever_is_off_by_default_takes_every_word_for_off() {
         for word in ["off", "OFF", "false", "No", "none", "never", "disabled", "'null'", "0", "0s", "PT0S"] {
             let given =
-                [(Source::Builder, "suspendWhenIdle", word), (Source::Variable, "suspendWhenIdle", "1m")];
+                [(Origin::Builder, "suspendWhenIdle", word), (Origin::Variable, "suspendWhenIdle", "1m")];
             assert_eq!(resolve(&given).unwrap().suspend_when_idle, None, "{word}");
         }
-        assert_eq!(resolve(&[(Source::Builder, "spillTo", "off")]).unwrap().spill_to, None);
-        assert!(resolve(&[(Source::Builder, "suspendWhenIdle", "on")]).is_err());
-        assert!(resolve(&[(Source::Builder, "cutTimeout", "off")]).is_err());
+        assert_eq!(resolve(&[(Origin::Builder, "spillTo", "off")]).unwrap().spill_to, None);
+        assert!(resolve(&[(Origin::Builder, "suspendWhenIdle", "on")]).is_err());
+        assert!(resolve(&[(Origin::Builder, "cutTimeout", "off")]).is_err());
     }
 
     #[test]
     fn the_builder_beats_properties_which_beat_variables() {
         let all = [
-            (Source::Variable, "CTXPOOL_MEMORY_LIMIT", "3k"),
-            (Source::Property, "ctxpool.memory-limit", "2k"),
-            (Source::Builder, "memoryLimit", "9k"),
-            (Source::Builder, "memoryLimit", "1k"),
+            (Origin::Variable, "CTXPOOL_MEMORY_LIMIT", "3k"),
+            (Origin::Property, "ctxpool.memory-limit", "2k"),
+            (Origin::Builder, "memoryLimit", "9k"),
+            (Origin::Builder, "memoryLimit", "1k"),
         ];
         let limits = [1, 2, 4].map(|count| resolve(&all[..count]).unwrap().limits.buffers);
         assert_eq!(limits, [Some(3072), Some(2048), Some(1024)]);
@@ -198,21 +202,21 @@ mod tests {
     fn the_word_for_a_default_undoes_a_weaker_source() {
         for &(key, word) in DEFAULTS {
             let typed = format!(" {} ", word.to_uppercase());
-            let settings = resolve(&[(Source::Variable, key, "?"), (Source::Property, key, &typed)]);
+            let settings = resolve(&[(Origin::Variable, key, "?"), (Origin::Property, key, &typed)]);
             assert_eq!(format!("{:?}", settings.unwrap()), format!("{:?}", Settings::default()));
         }
-        assert!(resolve(&[(Source::Property, "devices", "none")]).is_err());
+        assert!(resolve(&[(Origin::Property, "devices", "none")]).is_err());
     }
 
     #[test]
     fn a_native_folder_that_the_loader_never_saw_is_refused() {
         resolve(&[
-            (Source::Property, "ctxpool.nativeDir", "/a"),
-            (Source::Variable, "CTXPOOL_NATIVE_DIR", "/a"),
+            (Origin::Property, "ctxpool.nativeDir", "/a"),
+            (Origin::Variable, "CTXPOOL_NATIVE_DIR", "/a"),
         ])
         .unwrap();
         for unseen in
-            [(Source::Builder, "ctxpool.nativeDir", "/a"), (Source::Property, "ctxpool.native-dir", "/a")]
+            [(Origin::Builder, "ctxpool.nativeDir", "/a"), (Origin::Property, "ctxpool.native-dir", "/a")]
         {
             assert!(resolve(&[unseen]).unwrap_err().to_string().contains("too late"));
         }
@@ -220,16 +224,16 @@ mod tests {
 
     #[test]
     fn a_bad_value_is_named_with_its_key_as_typed() {
-        let error = resolve(&[(Source::Variable, "CTXPOOL_IDLE_TIMEOUT", "30")]).unwrap_err().to_string();
+        let error = resolve(&[(Origin::Variable, "CTXPOOL_IDLE_TIMEOUT", "30")]).unwrap_err().to_string();
         assert!(error.contains("CTXPOOL_IDLE_TIMEOUT is \"30\"") && error.contains("unit"), "{error}");
     }
 
     #[test]
     fn an_unknown_property_is_refused_and_an_unknown_or_empty_variable_is_not() {
-        let error = resolve(&[(Source::Property, "ctxpool.memLimit", "1g")]).unwrap_err().to_string();
+        let error = resolve(&[(Origin::Property, "ctxpool.memLimit", "1g")]).unwrap_err().to_string();
         assert!(error.contains("ctxpool.memLimit") && error.contains("memoryLimit"), "{error}");
         let variables =
-            [(Source::Variable, "CTXPOOL_SERVICE_HOST", "x"), (Source::Variable, "CTXPOOL_DEVICES", " ")];
+            [(Origin::Variable, "CTXPOOL_SERVICE_HOST", "x"), (Origin::Variable, "CTXPOOL_DEVICES", " ")];
         assert_eq!(resolve(&variables).unwrap().selection.ordinals, None);
     }
 }

@@ -11,13 +11,13 @@ use crate::error::{Result, err};
 
 const TICK: Duration = Duration::from_millis(25);
 
-enum Signal {
+enum Message {
     Poisoned,
     Stop,
 }
 
 pub(super) struct Upkeep {
-    signals: Sender<Signal>,
+    signals: Sender<Message>,
     thread: JoinHandle<()>,
 }
 
@@ -25,13 +25,13 @@ impl Upkeep {
     pub fn start(core: &Arc<Core>) -> Result<Upkeep> {
         let (signals, inbox) = crossbeam_channel::unbounded();
         let on_poison = signals.clone();
-        core.gate.poison().listen(move || drop(on_poison.send(Signal::Poisoned)));
+        core.gate.poison().listen(move || drop(on_poison.send(Message::Poisoned)));
         let core = core.clone();
         let run = move || {
             loop {
                 match inbox.recv_timeout(TICK) {
-                    Ok(Signal::Stop) | Err(RecvTimeoutError::Disconnected) => return,
-                    Ok(Signal::Poisoned) => core.gate.wake(),
+                    Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+                    Ok(Message::Poisoned) => core.gate.wake(),
                     Err(RecvTimeoutError::Timeout) => core.tick(),
                 }
             }
@@ -44,7 +44,7 @@ impl Upkeep {
     }
 
     pub fn stop(self) {
-        let _ = self.signals.send(Signal::Stop);
+        let _ = self.signals.send(Message::Stop);
         // A waker that this thread calls may be what drops the runtime.
         if self.thread.thread().id() != std::thread::current().id() {
             let _ = self.thread.join();

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::contract::{Input, Sink};
-use super::frame::{Decoder, Encoder, HEAD, Head, MAX_DATA, MAX_OVERHEAD};
-use super::fs::{Failure, Outcome};
+use super::contract::{ByteSink, ByteSource};
+use super::frame::{Decoder, Encoder, FrameHead, HEAD, MAX_DATA, MAX_OVERHEAD};
+use super::fs::{IoFailure, IoResult};
 use super::io::{Aligned, BLOCK, PIECE};
 use super::manifest::{PartRecord, ShardRecord};
 
@@ -31,7 +31,7 @@ impl FrameWriter {
         self.runs.iter().map(|(_, bytes)| bytes + bytes.div_ceil(MAX_DATA as u64) * MAX_OVERHEAD as u64).sum()
     }
 
-    pub fn write(&mut self, mut data: &[u8], output: &mut dyn Sink) -> Outcome<()> {
+    pub fn write(&mut self, mut data: &[u8], output: &mut dyn ByteSink) -> IoResult<()> {
         while !data.is_empty() {
             let (width, left) = self.runs.front_mut().expect("a shard gets no more data than its parts hold");
             let wanted = (*left).min(MAX_DATA as u64) as usize;
@@ -55,7 +55,7 @@ impl FrameWriter {
 }
 
 pub(super) enum Unreadable {
-    Failed(Failure),
+    Failed(IoFailure),
     Damaged(String),
 }
 
@@ -95,7 +95,7 @@ impl FrameReader {
     }
 
     /// Fills all of `into`.
-    pub fn read(&mut self, file: &mut dyn Input, mut into: &mut [u8]) -> Result<(), Unreadable> {
+    pub fn read(&mut self, file: &mut dyn ByteSource, mut into: &mut [u8]) -> Result<(), Unreadable> {
         while !into.is_empty() {
             if self.given == self.expanded.len() {
                 self.expand_next(file, &mut into)?;
@@ -112,10 +112,10 @@ impl FrameReader {
     }
 
     /// Expands the next frame: into the front of `into`, which then advances, or into `expanded` if it is too short.
-    fn expand_next(&mut self, file: &mut dyn Input, into: &mut &mut [u8]) -> Result<(), Unreadable> {
+    fn expand_next(&mut self, file: &mut dyn ByteSource, into: &mut &mut [u8]) -> Result<(), Unreadable> {
         self.have(file, HEAD)?;
         let head = self.window[self.unparsed.start..].first_chunk().expect("it has been read");
-        let head = Head::parse(head).map_err(Unreadable::Damaged)?;
+        let head = FrameHead::parse(head).map_err(Unreadable::Damaged)?;
         let data_left = self.data_left.checked_sub(head.data_bytes as u64);
         self.data_left =
             data_left.ok_or_else(|| Unreadable::Damaged("its frames hold more than its parts".into()))?;
@@ -131,7 +131,7 @@ impl FrameReader {
     }
 
     /// Reads more of the file, unless `bytes` of it are waiting to be parsed already.
-    fn have(&mut self, file: &mut dyn Input, bytes: usize) -> Result<(), Unreadable> {
+    fn have(&mut self, file: &mut dyn ByteSource, bytes: usize) -> Result<(), Unreadable> {
         let (kept, unread) = (self.unparsed.len(), self.unread.end - self.unread.start);
         if kept >= bytes {
             return Ok(());

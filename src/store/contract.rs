@@ -1,16 +1,16 @@
-//! The traits that each kind of store implements: [`Store`] finds generations, [`Committed`] reads one, and [`Writer`]
-//! adds the next.
+//! The traits that each kind of store implements: [`Store`] finds generations, [`GenerationFiles`] reads one, and
+//! [`Writer`] adds the next.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::folder::Folder;
-use super::fs::{Access, Outcome};
+use super::fs::{Access, IoResult};
 use super::inspect::Generation;
 use super::io::Aligned;
 use super::manifest::{Id, Manifest, PartRecord};
-use super::retention::Spared;
-use super::shard::{ShardWriter, Stamp, Stored};
+use super::retention::SparedGenerations;
+use super::shard::{ShardWriter, Stamp, StoredShard};
 use super::sweep::Sweeper;
 use super::url::Url;
 use crate::error::{Detail, Error, Result, ensure, err};
@@ -24,7 +24,7 @@ pub(crate) trait Store {
     /// The committed generations, oldest first.
     fn generations(&self) -> Result<Vec<Generation>>;
     /// The named generation, else the newest. `None` only if nothing was ever committed.
-    fn hold(&self, wanted: Option<u64>) -> Result<Option<Held>>;
+    fn hold(&self, wanted: Option<u64>) -> Result<Option<OpenGeneration>>;
     fn keep(&self, number: u64, kept: bool) -> Result<()>;
     fn writer(&self, access: Access, sweeper: &Sweeper, wait: Wait<'_>) -> Result<Box<dyn Writer>>;
 }
@@ -41,16 +41,16 @@ pub(crate) fn store_at(location: &Path) -> Result<Box<dyn Store + '_>> {
 }
 
 /// A committed generation. In a folder, retention leaves it alone while this lives.
-pub(crate) struct Held {
+pub(crate) struct OpenGeneration {
     /// The checkpoint directory, in the one spelling that every way of naming it has.
     pub root: PathBuf,
     pub number: u64,
     pub path: PathBuf,
     pub was_newest: bool,
-    pub files: Box<dyn Committed>,
+    pub files: Box<dyn GenerationFiles>,
 }
 
-pub(crate) trait Committed: Shards {
+pub(crate) trait GenerationFiles: Shards {
     fn manifest(&self) -> Result<Manifest>;
     /// The writer that last claimed the directory, if that can be read.
     fn claimant(&self) -> Option<Id>;
@@ -65,36 +65,36 @@ pub(crate) trait Shards: Sync {
         false
     }
     fn path_of(&self, file: &str) -> PathBuf;
-    fn stamp(&self, file: &str) -> Outcome<Stamp>;
-    fn open(&self, file: &str) -> Outcome<(Box<dyn Input>, Stamp)>;
+    fn stamp(&self, file: &str) -> IoResult<Stamp>;
+    fn open(&self, file: &str) -> IoResult<(Box<dyn ByteSource>, Stamp)>;
     /// Notes that a shard failed a check, so that no later save reuses it.
     fn mark_damaged(&self, file: &str);
 }
 
 /// A file that is read from front to back.
-pub(crate) trait Input {
+pub(crate) trait ByteSource {
     /// Reads at least `needed` bytes, and may fill the rest of `into`.
-    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> Outcome<()>;
+    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> IoResult<()>;
     /// Bypasses the page cache if it can, and says whether it does.
     fn go_direct(&self) -> bool;
 }
 
 /// A new file that is written from front to back, and no longer than was said when it was made.
-pub(crate) trait Sink {
+pub(crate) trait ByteSink {
     /// Whether large pieces go out with no copy.
     fn is_direct(&self) -> bool;
-    fn append(&mut self, data: &[u8]) -> Outcome<()>;
+    fn append(&mut self, data: &[u8]) -> IoResult<()>;
     /// Makes it durable.
     fn close(self: Box<Self>) -> Result<Stamp>;
 }
 
-impl Held {
-    pub fn find(root: &Path, wanted: Option<u64>) -> Result<Option<Held>> {
+impl OpenGeneration {
+    pub fn find(root: &Path, wanted: Option<u64>) -> Result<Option<OpenGeneration>> {
         store_at(root)?.hold(wanted)
     }
 
-    /// As [`Held::find`], where there has to be one.
-    pub fn require(root: &Path, wanted: Option<u64>) -> Result<Held> {
+    /// As [`OpenGeneration::find`], where there has to be one.
+    pub fn require(root: &Path, wanted: Option<u64>) -> Result<OpenGeneration> {
         Self::find(root, wanted)?.ok_or_else(|| super::directory::nothing_committed(root))
     }
 
@@ -119,8 +119,8 @@ pub(super) fn no_such_generation(root: &Path, number: u64, numbers: &[u64]) -> E
 }
 
 /// The generation that a writer adds.
-pub(crate) struct Next {
-    /// As [`Held::root`].
+pub(crate) struct NextGeneration {
+    /// As [`OpenGeneration::root`].
     pub root: PathBuf,
     pub number: u64,
     pub id: Id,
@@ -128,8 +128,8 @@ pub(crate) struct Next {
     pub compresses: bool,
 }
 
-impl Next {
-    pub(super) fn after(newest: Option<u64>, root: PathBuf, access: Access) -> Result<Next> {
+impl NextGeneration {
+    pub(super) fn after(newest: Option<u64>, root: PathBuf, access: Access) -> Result<NextGeneration> {
         let number = newest.map_or(1, |newest| newest.saturating_add(1));
         ensure!(
             number <= i64::MAX as u64,
@@ -137,15 +137,15 @@ impl Next {
             "{} has run out of generation numbers",
             root.display()
         );
-        Ok(Next { root, number, id: rand::random(), access, compresses: false })
+        Ok(NextGeneration { root, number, id: rand::random(), access, compresses: false })
     }
 }
 
 /// What a commit writes, with the JSON of the list of buffers standing in for the manifest's own.
-pub(crate) struct Contents<'a> {
+pub(crate) struct CommitContents<'a> {
     pub manifest: &'a Manifest,
     pub buffers: &'a str,
-    pub shards: &'a [Arc<Stored>],
+    pub shards: &'a [Arc<StoredShard>],
     /// Retention is to spare it.
     pub keep: bool,
     /// How many of the newest generations to leave, besides those that are kept.
@@ -157,8 +157,8 @@ pub(crate) trait Writer: Send + Sync {
     fn is_remote(&self) -> bool {
         false
     }
-    fn next(&self) -> &Next;
-    fn next_mut(&mut self) -> &mut Next;
+    fn next(&self) -> &NextGeneration;
+    fn next_mut(&mut self) -> &mut NextGeneration;
 
     /// The newest generation's identity, unless there is none or it is damaged.
     fn last_id(&self) -> Result<Option<Id>>;
@@ -179,14 +179,14 @@ pub(crate) trait Writer: Send + Sync {
     fn rehearse(&self) -> Result<()>;
 
     /// Whether a shard of generation `base` is, as far as can be told without reading it, as it was.
-    fn can_reuse(&self, base: u64, shard: &Stored) -> bool;
+    fn can_reuse(&self, base: u64, shard: &StoredShard) -> bool;
     /// Starts a generation that will write about `bytes`.
     fn begin(&self, bytes: u64) -> Result<()>;
     /// The file name of a new shard.
     fn shard_name(&self, index: usize) -> String;
 
     /// Starts a file of the new generation, of at most `bytes`.
-    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn Sink>>;
+    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn ByteSink>>;
     /// Starts a new shard. No two get the same `index`.
     fn shard(
         &self,
@@ -200,11 +200,15 @@ pub(crate) trait Writer: Send + Sync {
     }
 
     /// Takes over a shard of generation `base` as it lies, and says whether that was possible.
-    fn link(&self, base: u64, shard: &Stored) -> bool;
+    fn link(&self, base: u64, shard: &StoredShard) -> bool;
     /// Takes over one that could not be linked, and checks it on the way.
-    fn copy(&self, base: u64, shard: &Stored, scratch: &mut Aligned) -> Result<Stored>;
+    fn copy(&self, base: u64, shard: &StoredShard, scratch: &mut Aligned) -> Result<StoredShard>;
     /// Writes the manifest and commits, unless `last_word` objects. Returns where the generation is.
-    fn commit(&mut self, contents: &Contents<'_>, last_word: &dyn Fn() -> Result<()>) -> Result<PathBuf>;
+    fn commit(
+        &mut self,
+        contents: &CommitContents<'_>,
+        last_word: &dyn Fn() -> Result<()>,
+    ) -> Result<PathBuf>;
     /// Deletes what is not retained. The save has succeeded by now, so trouble is only logged.
-    fn retire(&self, retain: usize, spared: &mut Spared);
+    fn retire(&self, retain: usize, spared: &mut SparedGenerations);
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::contract::Held;
+use super::contract::OpenGeneration;
 use super::inspect::{Generation, summarise};
 use super::manifest::{DeviceRecord, PoolRecord, dtype_name, format_version};
 use crate::dtype::DType;
@@ -70,7 +70,7 @@ pub struct ShardInfo {
 
 /// Describes a generation, by default the newest. Reads and checks only its manifest.
 pub fn inspect(directory: impl AsRef<Path>, generation: Option<u64>) -> Result<Inspection> {
-    let held = Held::require(directory.as_ref(), generation)?;
+    let held = OpenGeneration::require(directory.as_ref(), generation)?;
     let manifest = held.manifest()?;
     let generation = summarise(held.number, held.path.clone(), held.files.is_kept(), &manifest);
     let format_version = format_version(manifest.shards.iter());

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 
 use super::fs::{self, Access, File, if_present};
+use super::local_path::check_is_local;
 use super::manifest::Manifest;
-use super::typed::check_is_local;
 use super::url::Url;
 use crate::error::{Result, ensure, err};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::directory::{MANIFEST, is_shard_name};
 use super::fs::{self, Access, File, Lock, LockKind};
-use super::typed::check_is_local;
+use super::local_path::check_is_local;
 use crate::error::{Result, ensure, err};
 
 /// Has `write` make a durable draft beside `path`, which then takes its place. After a failure `path` is as it was.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::contract::{Held, Shards};
+use super::contract::{OpenGeneration, Shards};
 use super::directory::MANIFEST;
 use super::fs::{self, Access, File};
 use super::inspect::{Generation, summarise};
@@ -41,7 +41,7 @@ pub(crate) fn export(
     path: &Path,
     listener: &(dyn Fn(Progress) + Sync),
 ) -> Result<Generation, Unexported> {
-    let held = Held::require(directory, generation)?;
+    let held = OpenGeneration::require(directory, generation)?;
     let manifest = held.manifest()?;
     // Sizes first, so that no disk is taken on the word of a manifest that claims more than is there.
     for record in &manifest.shards {

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::claim::claimant;
-use super::contract::{Committed, Held, Input, Shards, Store, Wait, Writer, no_such_generation};
+use super::contract::{
+    ByteSource, GenerationFiles, OpenGeneration, Shards, Store, Wait, Writer, no_such_generation,
+};
 use super::directory::{KEEP, MANIFEST, RELEASED, committed, generation_path, mark_damaged};
-use super::fs::{self, Access, File, Links, Lock, LockKind, Outcome, if_present};
+use super::fs::{self, Access, File, IoResult, Links, Lock, LockKind, if_present};
 use super::inspect::{Generation, summarise_or_blame};
 use super::manifest::{Id, Manifest};
 use super::shard::Stamp;
@@ -29,7 +31,7 @@ impl Store for Folder<'_> {
         Ok(found)
     }
 
-    fn hold(&self, wanted: Option<u64>) -> Result<Option<Held>> {
+    fn hold(&self, wanted: Option<u64>) -> Result<Option<OpenGeneration>> {
         // Each further round means that a writer retired our choice after it was listed.
         for _ in 0..100 {
             let numbers = committed(self.0)?;
@@ -52,7 +54,7 @@ impl Store for Folder<'_> {
             };
             if if_present(fs::stat(&path))?.is_some() && !super::in_place::is_hidden(&root, number) {
                 let files = Box::new(GenerationFolder { root: root.clone(), number, _lock: lock });
-                return Ok(Some(Held { root, number, path, was_newest: number == newest, files }));
+                return Ok(Some(OpenGeneration { root, number, path, was_newest: number == newest, files }));
             }
         }
         Err(err!(
@@ -63,7 +65,7 @@ impl Store for Folder<'_> {
     }
 
     fn keep(&self, number: u64, kept: bool) -> Result<()> {
-        let held = Held::require(self.0, Some(number))?;
+        let held = OpenGeneration::require(self.0, Some(number))?;
         let mark = held.path.join(KEEP);
         if kept {
             File::touch(&mark, Access::Owner)?;
@@ -97,7 +99,7 @@ impl GenerationFolder {
     }
 }
 
-impl Committed for GenerationFolder {
+impl GenerationFiles for GenerationFolder {
     fn manifest(&self) -> Result<Manifest> {
         Manifest::read(&self.path_of(MANIFEST))
     }
@@ -120,11 +122,11 @@ impl Shards for GenerationFolder {
         generation_path(&self.root, self.number).join(file)
     }
 
-    fn stamp(&self, file: &str) -> Outcome<Stamp> {
+    fn stamp(&self, file: &str) -> IoResult<Stamp> {
         self.open(file).map(|(_, stamp)| stamp)
     }
 
-    fn open(&self, file: &str) -> Outcome<(Box<dyn Input>, Stamp)> {
+    fn open(&self, file: &str) -> IoResult<(Box<dyn ByteSource>, Stamp)> {
         let (file, metadata) = File::open(&self.path_of(file), Links::Refuse)?;
         Ok((super::tmpfs::input(file, 0..metadata.len(), true), Stamp::of(&metadata)))
     }

@@ -73,20 +73,20 @@ impl Encoder {
 
 /// What a frame's head claims, within the format's bounds.
 #[derive(Clone, Copy)]
-pub(super) struct Head {
+pub(super) struct FrameHead {
     pub frame_bytes: usize,
     pub data_bytes: usize,
     width: usize,
 }
 
-impl Head {
-    pub fn parse(head: &[u8; HEAD]) -> Result<Head, String> {
+impl FrameHead {
+    pub fn parse(head: &[u8; HEAD]) -> Result<FrameHead, String> {
         let [frame_bytes, data_bytes, width] = [1, 2, 3].map(|index| number(head, index));
         let is_possible = [1, 2, 4, 8].contains(&width)
             && (1..=MAX_DATA).contains(&data_bytes)
             && data_bytes.is_multiple_of(width)
             && (HEAD + 4 * width..=HEAD + 4 * width + data_bytes).contains(&frame_bytes);
-        is_possible.then_some(Head { frame_bytes, data_bytes, width }).ok_or_else(|| {
+        is_possible.then_some(FrameHead { frame_bytes, data_bytes, width }).ok_or_else(|| {
             format!("a frame cannot hold {data_bytes} bytes as {width} planes in {frame_bytes}")
         })
     }
@@ -104,7 +104,7 @@ impl Decoder {
 
     /// `frame` and `into` have the lengths that `head` gives. Nothing is expanded until the checksum has matched, and
     /// nothing beyond `into`'s length, whatever the frame holds.
-    pub fn decode(&mut self, head: Head, frame: &[u8], into: &mut [u8]) -> Result<(), String> {
+    pub fn decode(&mut self, head: FrameHead, frame: &[u8], into: &mut [u8]) -> Result<(), String> {
         if crc32_iscsi(&frame[4..]) as usize != number(frame, 0) {
             return Err("the checksum of a frame does not match".into());
         }

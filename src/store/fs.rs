@@ -14,16 +14,16 @@ use crate::error::{Detail, Error};
 
 /// A file operation that failed.
 #[derive(Debug)]
-pub(crate) struct Failure {
+pub(crate) struct IoFailure {
     action: &'static str,
     path: PathBuf,
     cause: io::Error,
 }
 
-impl Failure {
+impl IoFailure {
     #[cfg(feature = "object-stores")]
-    pub fn new(action: &'static str, path: PathBuf, cause: io::Error) -> Failure {
-        Failure { action, path, cause }
+    pub fn new(action: &'static str, path: PathBuf, cause: io::Error) -> IoFailure {
+        IoFailure { action, path, cause }
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -44,13 +44,13 @@ impl Failure {
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Error {
+impl From<IoFailure> for Error {
+    fn from(failure: IoFailure) -> Error {
         let advice = match failure.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "; free some space and try again",
             _ => "",
         };
-        let Failure { action, path, cause } = &failure;
+        let IoFailure { action, path, cause } = &failure;
         let is_unserved = !failure.is_damage() && matches!(Url::parse(path), Ok(Some(_)));
         let message = format!("cannot {action} {}: {cause}{advice}", path.display());
         Error::detailed(
@@ -61,16 +61,16 @@ impl From<Failure> for Error {
     }
 }
 
-pub(crate) type Outcome<T> = Result<T, Failure>;
+pub(crate) type IoResult<T> = Result<T, IoFailure>;
 
-fn attempt<T>(action: &'static str, path: &Path, operation: impl FnOnce() -> io::Result<T>) -> Outcome<T> {
+fn attempt<T>(action: &'static str, path: &Path, operation: impl FnOnce() -> io::Result<T>) -> IoResult<T> {
     #[cfg(any(test, feature = "testing"))]
     let operation = || faults::check(action, path).and_then(|()| operation());
-    operation().map_err(|cause| Failure { action, path: path.to_owned(), cause })
+    operation().map_err(|cause| IoFailure { action, path: path.to_owned(), cause })
 }
 
 /// Turns "there is no such file" into `None`.
-pub(crate) fn if_present<T>(outcome: Outcome<T>) -> Outcome<Option<T>> {
+pub(crate) fn if_present<T>(outcome: IoResult<T>) -> IoResult<Option<T>> {
     match outcome {
         Err(failure) if failure.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
@@ -97,41 +97,41 @@ impl Access {
 }
 
 /// Makes a directory, and its parents, unless it exists.
-pub(crate) fn create_dirs(path: &Path, access: Access) -> Outcome<()> {
+pub(crate) fn create_dirs(path: &Path, access: Access) -> IoResult<()> {
     attempt("create directory", path, || DirBuilder::new().recursive(true).mode(access.mode()).create(path))
 }
 
-pub(crate) fn canonical(path: &Path) -> Outcome<PathBuf> {
+pub(crate) fn canonical(path: &Path) -> IoResult<PathBuf> {
     attempt("resolve", path, || fs::canonicalize(path))
 }
 
 /// The names in a directory, in no order. Those that are not Unicode cannot be ours, and come out mangled.
-pub(crate) fn list(path: &Path) -> Outcome<Vec<String>> {
+pub(crate) fn list(path: &Path) -> IoResult<Vec<String>> {
     attempt("list", path, || {
         fs::read_dir(path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     })
 }
 
 /// Describes the entry itself, even if it is a symbolic link.
-pub(crate) fn stat(path: &Path) -> Outcome<Metadata> {
+pub(crate) fn stat(path: &Path) -> IoResult<Metadata> {
     attempt("examine", path, || fs::symlink_metadata(path))
 }
 
-pub(crate) fn is_dir(path: &Path) -> Outcome<bool> {
+pub(crate) fn is_dir(path: &Path) -> IoResult<bool> {
     attempt("examine", path, || Ok(fs::metadata(path)?.is_dir()))
 }
 
-pub(crate) fn link(from: &Path, to: &Path) -> Outcome<()> {
+pub(crate) fn link(from: &Path, to: &Path) -> IoResult<()> {
     attempt("link", from, || fs::hard_link(from, to))
 }
 
-pub(crate) fn rename(from: &Path, to: &Path) -> Outcome<()> {
+pub(crate) fn rename(from: &Path, to: &Path) -> IoResult<()> {
     attempt("rename", from, || fs::rename(from, to))
 }
 
 /// Gives `to` the mode and the group of `from`, if there is such a file. If the group cannot be set, it gets no
 /// permissions, since they were meant for another group.
-pub(crate) fn copy_permissions(from: &Path, to: &Path) -> Outcome<()> {
+pub(crate) fn copy_permissions(from: &Path, to: &Path) -> IoResult<()> {
     let Some(old) = if_present(attempt("examine", from, || fs::metadata(from)))? else { return Ok(()) };
     attempt("set the permissions of", to, || {
         let has_group = fs::metadata(to)?.gid() == old.gid() || chown(to, None, Some(old.gid())).is_ok();
@@ -139,15 +139,15 @@ pub(crate) fn copy_permissions(from: &Path, to: &Path) -> Outcome<()> {
     })
 }
 
-pub(crate) fn remove_file(path: &Path) -> Outcome<()> {
+pub(crate) fn remove_file(path: &Path) -> IoResult<()> {
     if_present(attempt("remove", path, || fs::remove_file(path))).map(drop)
 }
 
-pub(crate) fn remove_dir(path: &Path) -> Outcome<()> {
+pub(crate) fn remove_dir(path: &Path) -> IoResult<()> {
     if_present(attempt("remove", path, || fs::remove_dir(path))).map(drop)
 }
 
-pub(crate) fn sync_dir(path: &Path) -> Outcome<()> {
+pub(crate) fn sync_dir(path: &Path) -> IoResult<()> {
     attempt("sync", path, || match fs::File::open(path)?.sync_all() {
         // Some network file systems have nothing to sync in a directory, and say so.
         Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
@@ -156,7 +156,7 @@ pub(crate) fn sync_dir(path: &Path) -> Outcome<()> {
 }
 
 /// The bytes that could still be written under `path`.
-pub(crate) fn free_space(path: &Path) -> Outcome<u64> {
+pub(crate) fn free_space(path: &Path) -> IoResult<u64> {
     attempt("measure", path, || {
         let volume = rustix::fs::statvfs(path)?;
         Ok(volume.f_bavail.saturating_mul(volume.f_frsize))
@@ -184,12 +184,12 @@ pub(crate) struct File {
 }
 
 impl File {
-    fn with(action: &'static str, path: &Path, options: &OpenOptions) -> Outcome<File> {
+    fn with(action: &'static str, path: &Path, options: &OpenOptions) -> IoResult<File> {
         attempt(action, path, || Ok(File { inner: options.open(path)?, path: path.to_owned() }))
     }
 
     /// Makes a file that must not exist yet.
-    pub fn create(path: &Path, access: Access) -> Outcome<File> {
+    pub fn create(path: &Path, access: Access) -> IoResult<File> {
         Self::with(
             "create",
             path,
@@ -198,14 +198,14 @@ impl File {
     }
 
     /// Opens a file whose content does not matter, making it if need be.
-    pub fn touch(path: &Path, access: Access) -> Outcome<File> {
+    pub fn touch(path: &Path, access: Access) -> IoResult<File> {
         let mut options = OpenOptions::new();
         options.write(true).create(true).truncate(false).mode(access.mode() & 0o666);
         Self::with("create", path, options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK))
     }
 
     /// Opens a regular file to read. Anything else is refused rather than waited for, as a pipe would be.
-    pub fn open(path: &Path, links: Links) -> Outcome<(File, Metadata)> {
+    pub fn open(path: &Path, links: Links) -> IoResult<(File, Metadata)> {
         let flags = libc::O_NONBLOCK | if links == Links::Follow { 0 } else { libc::O_NOFOLLOW };
         let file = Self::with("open", path, OpenOptions::new().read(true).custom_flags(flags))?;
         let metadata = attempt("open", path, || match file.inner.metadata()? {
@@ -215,16 +215,16 @@ impl File {
         Ok((file, metadata))
     }
 
-    pub fn metadata(&self) -> Outcome<Metadata> {
+    pub fn metadata(&self) -> IoResult<Metadata> {
         attempt("examine", &self.path, || self.inner.metadata())
     }
 
     /// What a later [`stat`] will say, which on a network file system the open file need not.
-    pub fn stat_by_name(&self) -> Outcome<Metadata> {
+    pub fn stat_by_name(&self) -> IoResult<Metadata> {
         stat(&self.path)
     }
 
-    pub fn open_dir(path: &Path) -> Outcome<File> {
+    pub fn open_dir(path: &Path) -> IoResult<File> {
         Self::with("open", path, OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY))
     }
 
@@ -246,7 +246,7 @@ impl File {
     }
 
     /// Runs a transfer, again through the page cache if the file system took `O_DIRECT` and now balks at it.
-    fn transfer<T>(&self, action: &'static str, mut operation: impl FnMut() -> io::Result<T>) -> Outcome<T> {
+    fn transfer<T>(&self, action: &'static str, mut operation: impl FnMut() -> io::Result<T>) -> IoResult<T> {
         match attempt(action, &self.path, &mut operation) {
             Err(failure) if matches!(failure.cause.raw_os_error(), Some(libc::EINVAL | libc::EFAULT)) => {
                 attempt(action, &self.path, || {
@@ -259,7 +259,7 @@ impl File {
     }
 
     /// Reads at least `needed` bytes, and may fill the rest of `into`.
-    pub fn read(&self, into: &mut [u8], needed: usize, offset: u64) -> Outcome<()> {
+    pub fn read(&self, into: &mut [u8], needed: usize, offset: u64) -> IoResult<()> {
         self.transfer("read", || {
             let mut done = 0;
             while done < needed {
@@ -274,12 +274,12 @@ impl File {
         })
     }
 
-    pub fn write(&self, data: &[u8], offset: u64) -> Outcome<()> {
+    pub fn write(&self, data: &[u8], offset: u64) -> IoResult<()> {
         self.transfer("write", || self.inner.write_all_at(data, offset))
     }
 
     /// Claims the file's blocks in one go, where the file system can.
-    pub fn allocate(&self, bytes: u64) -> Outcome<()> {
+    pub fn allocate(&self, bytes: u64) -> IoResult<()> {
         let outcome = attempt("make room for", &self.path, || {
             Ok(rustix::fs::fallocate(&self.inner, FallocateFlags::empty(), 0, bytes)?)
         });
@@ -287,16 +287,16 @@ impl File {
             .or_else(|failure| if failure.kind() == ErrorKind::StorageFull { Err(failure) } else { Ok(()) })
     }
 
-    pub fn truncate(&self, bytes: u64) -> Outcome<()> {
+    pub fn truncate(&self, bytes: u64) -> IoResult<()> {
         attempt("truncate", &self.path, || self.inner.set_len(bytes))
     }
 
-    pub fn sync(&self) -> Outcome<()> {
+    pub fn sync(&self) -> IoResult<()> {
         attempt("sync", &self.path, || self.inner.sync_data())
     }
 
     /// Takes an advisory lock, or gives `None` if someone holds one that conflicts.
-    pub fn try_lock(self, kind: LockKind) -> Outcome<Option<Lock>> {
+    pub fn try_lock(self, kind: LockKind) -> IoResult<Option<Lock>> {
         let taken = attempt("lock", &self.path, || {
             match if kind == LockKind::Exclusive {
                 self.inner.try_lock()
@@ -324,7 +324,7 @@ pub(crate) struct Lock(File);
 
 impl Lock {
     /// Puts text at the start of the locked file.
-    pub fn sign(&self, text: &str) -> Outcome<()> {
+    pub fn sign(&self, text: &str) -> IoResult<()> {
         attempt("sign", &self.0.path, || self.0.inner.write_all_at(text.as_bytes(), 0))
     }
 }

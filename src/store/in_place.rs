@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use super::directory::{LOCK, generation_number, generation_path};
-use super::fs::{self, Access, File, Outcome};
+use super::fs::{self, Access, File, IoResult};
 use super::sweep;
 
 /// Followed by a generation's name: that generation is not there, whatever its directory holds.
@@ -36,17 +36,17 @@ pub(super) fn is_hidden(root: &Path, number: u64) -> bool {
     fs::stat(&mark(root, number)).is_ok()
 }
 
-pub(super) fn hide(root: &Path, number: u64, access: Access) -> Outcome<()> {
+pub(super) fn hide(root: &Path, number: u64, access: Access) -> IoResult<()> {
     File::create(&mark(root, number), access)?.sync()?;
     fs::sync_dir(root)
 }
 
-pub(super) fn reveal(root: &Path, number: u64) -> Outcome<()> {
+pub(super) fn reveal(root: &Path, number: u64) -> IoResult<()> {
     fs::remove_file(&mark(root, number))
 }
 
 /// Deletes a hidden generation, and then its mark, unless someone else's file keeps its directory there.
-pub(super) fn clear(root: &Path, number: u64) -> Outcome<()> {
+pub(super) fn clear(root: &Path, number: u64) -> IoResult<()> {
     sweep::try_to_remove(&generation_path(root, number))?;
     fs::sync_dir(root)?;
     match fs::if_present(fs::stat(&generation_path(root, number)))? {

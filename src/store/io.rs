@@ -3,8 +3,8 @@
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
-use super::contract::Sink;
-use super::fs::{Access, File, Links, Outcome};
+use super::contract::ByteSink;
+use super::fs::{Access, File, IoResult, Links};
 use super::shard::Stamp;
 use crate::error::{Bytes, Result, ensure};
 
@@ -65,7 +65,7 @@ impl DerefMut for Aligned {
 }
 
 /// A new file of at most a known size, written front to back. Large aligned slices go out with no copy.
-pub(crate) struct Output {
+pub(crate) struct FileSink {
     file: File,
     direct: bool,
     total: u64,
@@ -74,8 +74,8 @@ pub(crate) struct Output {
     waiting: usize,
 }
 
-impl Output {
-    pub fn create(path: &Path, access: Access, total: u64) -> Outcome<Output> {
+impl FileSink {
+    pub fn create(path: &Path, access: Access, total: u64) -> IoResult<FileSink> {
         let mut output = Self::create_plainly(path, access, total)?;
         output.direct = output.file.go_direct();
         if output.direct {
@@ -85,12 +85,12 @@ impl Output {
     }
 
     /// With nothing but appends, which is all that a mounted bucket may take.
-    pub fn create_plainly(path: &Path, access: Access, total: u64) -> Outcome<Output> {
+    pub fn create_plainly(path: &Path, access: Access, total: u64) -> IoResult<FileSink> {
         let file = File::create(path, access)?;
-        Ok(Output { file, direct: false, total, written: 0, gathered: Aligned::default(), waiting: 0 })
+        Ok(FileSink { file, direct: false, total, written: 0, gathered: Aligned::default(), waiting: 0 })
     }
 
-    fn flush(&mut self) -> Outcome<()> {
+    fn flush(&mut self) -> IoResult<()> {
         if self.waiting > 0 {
             let padded = if self.direct { self.waiting.next_multiple_of(BLOCK) } else { self.waiting };
             self.file.write(&self.gathered[..padded], self.written)?;
@@ -100,12 +100,12 @@ impl Output {
     }
 }
 
-impl Sink for Output {
+impl ByteSink for FileSink {
     fn is_direct(&self) -> bool {
         self.direct
     }
 
-    fn append(&mut self, mut data: &[u8]) -> Outcome<()> {
+    fn append(&mut self, mut data: &[u8]) -> IoResult<()> {
         let unit = if self.direct { BLOCK } else { 1 };
         while !data.is_empty() {
             let fits = self.waiting.is_multiple_of(unit) && data.as_ptr().addr().is_multiple_of(unit);

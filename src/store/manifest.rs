@@ -12,7 +12,7 @@ use std::sync::Arc;
 use crc_fast::{CrcAlgorithm, Digest};
 use serde::{Deserialize, Serialize};
 
-use super::contract::{Contents, Writer};
+use super::contract::{CommitContents, Writer};
 use super::directory::{COMPRESSED, is_shard_name};
 use super::frame;
 use super::fs::{File, Links};
@@ -210,10 +210,10 @@ pub(crate) fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("records have only string keys and cannot fail to serialise")
 }
 
-impl Contents<'_> {
+impl CommitContents<'_> {
     /// Makes the manifest durable, as `file` of the writer's new generation.
     pub(super) fn write_manifest(&self, writer: &dyn Writer, file: &str) -> Result<()> {
-        let Contents { manifest, buffers, shards, .. } = *self;
+        let CommitContents { manifest, buffers, shards, .. } = *self;
         let version = format_version(shards.iter().map(|shard| &shard.record));
         let (id, fields) = (format!("{BEFORE_ID}{:032x}\",\n", manifest.id), to_json(manifest));
         let mut text = vec![&id, &fields[1..fields.len() - 1], ",\n\"buffers\":", buffers, ",\n\"shards\":["];

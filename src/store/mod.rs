@@ -23,7 +23,9 @@ mod frame;
 pub(crate) mod fs;
 mod in_place;
 pub(crate) mod inspect;
+#[allow(unsafe_code)]
 pub(crate) mod io;
+pub(crate) mod local_path;
 pub(crate) mod manifest;
 pub(crate) mod metadata;
 pub(crate) mod model;
@@ -32,8 +34,8 @@ pub(crate) mod retention;
 pub(crate) mod safetensors;
 pub(crate) mod shard;
 pub(crate) mod sweep;
+#[allow(unsafe_code)]
 mod tmpfs;
-pub(crate) mod typed;
 pub(crate) mod url;
 pub(crate) mod verify;
 mod writer;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::directory::{DAMAGED, KEEP, MANIFEST, RELEASED, TRASH, generation_path, is_ours, is_shard_name};
-use super::fs::{self, File, LockKind, Outcome, if_present};
+use super::fs::{self, File, IoResult, LockKind, if_present};
 use super::in_place;
 use super::manifest::Manifest;
 use super::writer::FolderWriter;
@@ -14,7 +14,7 @@ const LOOKED_AT_AGAIN: usize = 8;
 
 /// The generations of one directory that were found to stay, so that a save need not open each of them.
 #[derive(Default)]
-pub(crate) struct Spared {
+pub(crate) struct SparedGenerations {
     numbers: BTreeSet<u64>,
     looked_up_to: u64,
     /// In an object store: the shards of each.
@@ -22,7 +22,7 @@ pub(crate) struct Spared {
     pub(super) shards: std::collections::HashMap<super::manifest::Id, Vec<String>>,
 }
 
-impl Spared {
+impl SparedGenerations {
     fn forget_a_few(&mut self) {
         let in_turn =
             self.numbers.range(self.looked_up_to + 1..).chain(self.numbers.range(..=self.looked_up_to));
@@ -36,7 +36,7 @@ impl Spared {
 impl FolderWriter {
     /// Retires all but the newest `retain` generations and those marked to keep. The save has succeeded by now, so
     /// trouble is only logged.
-    pub fn retire_older(&self, retain: usize, spared: &mut Spared) {
+    pub fn retire_older(&self, retain: usize, spared: &mut SparedGenerations) {
         let warn = |failure| log::warn!("{}; the next checkpoint will try again", Error::from(failure));
         if self.names.iter().any(|name| name == RELEASED) {
             fs::remove_file(&self.next.root.join(RELEASED)).unwrap_or_else(warn);
@@ -53,7 +53,7 @@ impl FolderWriter {
     }
 
     /// Returns whether the generation is to stay for good, as far as can be told now.
-    fn retire_one(&self, number: u64) -> Outcome<bool> {
+    fn retire_one(&self, number: u64) -> IoResult<bool> {
         let path = generation_path(&self.next.root, number);
         if !fs::stat(&path)?.is_dir() {
             return Ok(true);
@@ -87,7 +87,7 @@ impl FolderWriter {
     }
 
     /// Drops the marks of damaged shards that no generation holds any more.
-    fn forget_damage(&self) -> Outcome<()> {
+    fn forget_damage(&self) -> IoResult<()> {
         for shard in &self.damaged {
             let mut held = false;
             for &number in &self.older {

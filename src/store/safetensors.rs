@@ -10,7 +10,7 @@ use serde::de::{Deserializer, Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::contract::Input;
+use super::contract::ByteSource;
 use super::io::BLOCK;
 use super::manifest::{BufferRecord, bounded_shape, dtype_name, to_json};
 use crate::dtype::DType;
@@ -52,7 +52,7 @@ struct Entry {
 }
 
 /// What a header holds.
-pub(crate) struct Contents {
+pub(crate) struct Header {
     /// In the file's order.
     pub tensors: Vec<Tensor>,
     pub metadata: Metadata,
@@ -95,7 +95,7 @@ pub(crate) fn render(tensors: &[Tensor], mut metadata: Metadata) -> Result<Vec<u
 }
 
 /// Reads the header of anyone's file of `bytes`, and says where the data starts.
-pub(crate) fn read(path: &Path, file: &mut dyn Input, bytes: u64) -> Result<(u64, Contents)> {
+pub(crate) fn read(path: &Path, file: &mut dyn ByteSource, bytes: u64) -> Result<(u64, Header)> {
     let invalid = |why: String| err!(Checkpoint, "{} is not a valid safetensors file: {why}", path.display());
     let Some(rest) = bytes.checked_sub(8) else {
         return Err(invalid(format!("it has only {bytes} bytes")));
@@ -118,8 +118,8 @@ pub(crate) fn read(path: &Path, file: &mut dyn Input, bytes: u64) -> Result<(u64
     Ok((8 + length, parse(&json, rest - length).map_err(invalid)?))
 }
 
-pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Contents, String> {
-    let Header { mut metadata, mut entries } =
+pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Header, String> {
+    let RawHeader { mut metadata, mut entries } =
         serde_json::from_slice(json).map_err(|error| error.to_string())?;
     let alias = metadata.remove(ALIAS);
     let mut names = HashSet::with_capacity(entries.len());
@@ -147,30 +147,30 @@ pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Contents, String> {
         let hint = if end > data_bytes { "; it may be truncated" } else { "" };
         return Err(format!("its tensors claim {end} bytes, and it holds {data_bytes}{hint}"));
     }
-    Ok(Contents { tensors, metadata })
+    Ok(Header { tensors, metadata })
 }
 
 /// A header as it stands, repeated names included, which a map would hide.
 #[derive(Default)]
-struct Header {
+struct RawHeader {
     metadata: Metadata,
     entries: Vec<(String, Entry)>,
 }
 
-impl<'de> Deserialize<'de> for Header {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Header, D::Error> {
-        from.deserialize_map(Header::default())
+impl<'de> Deserialize<'de> for RawHeader {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<RawHeader, D::Error> {
+        from.deserialize_map(RawHeader::default())
     }
 }
 
-impl<'de> Visitor<'de> for Header {
-    type Value = Header;
+impl<'de> Visitor<'de> for RawHeader {
+    type Value = RawHeader;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object of tensors")
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Header, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<RawHeader, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
             if name == METADATA {
                 // The format allows only text, but other values do no harm.

@@ -6,9 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
 
 use super::compressed::{FrameReader, FrameWriter, Unreadable};
-use super::contract::{Input, Shards, Sink};
+use super::contract::{ByteSink, ByteSource, Shards};
 use super::directory::COMPRESSED;
-use super::fs::Failure;
+use super::fs::IoFailure;
 use super::io::{Aligned, BLOCK, CACHED_PIECE, PIECE};
 use super::manifest::{PartRecord, ShardRecord, to_json};
 use crate::error::{Error, Result, ensure, err};
@@ -42,28 +42,28 @@ impl Stamp {
 
 /// A shard on disk that this process wrote or verified, and may link to.
 #[derive(Clone, Debug)]
-pub(crate) struct Stored {
+pub(crate) struct StoredShard {
     pub record: ShardRecord,
     /// The record's text in a manifest.
     pub json: String,
     pub stamp: Stamp,
 }
 
-impl Stored {
-    pub fn new(record: ShardRecord, stamp: Stamp) -> Stored {
-        Stored { json: to_json(&record), record, stamp }
+impl StoredShard {
+    pub fn new(record: ShardRecord, stamp: Stamp) -> StoredShard {
+        StoredShard { json: to_json(&record), record, stamp }
     }
 }
 
 /// Checksums a stream of parts that arrives in pieces of any size.
-struct Sums {
+struct PartChecksums {
     digest: Digest,
     part: usize,
 }
 
-impl Sums {
-    fn new() -> Sums {
-        Sums { digest: Digest::new(CrcAlgorithm::Crc32Iscsi), part: 0 }
+impl PartChecksums {
+    fn new() -> PartChecksums {
+        PartChecksums { digest: Digest::new(CrcAlgorithm::Crc32Iscsi), part: 0 }
     }
 
     /// Returns the checksums of the parts that `data` completes, the first of which was `self.part`.
@@ -86,16 +86,16 @@ impl Sums {
 
 /// Writes a shard's data in order.
 pub(crate) struct ShardWriter {
-    output: Box<dyn Sink>,
+    output: Box<dyn ByteSink>,
     record: ShardRecord,
-    sums: Sums,
+    sums: PartChecksums,
     frames: Option<FrameWriter>,
 }
 
 impl ShardWriter {
     /// The checksums in `parts` are filled in on the way. The file's name says whether it is compressed.
     pub(super) fn create(
-        create: impl FnOnce(u64) -> Result<Box<dyn Sink>>,
+        create: impl FnOnce(u64) -> Result<Box<dyn ByteSink>>,
         file: &str,
         header: &[u8],
         parts: Vec<PartRecord>,
@@ -108,7 +108,7 @@ impl ShardWriter {
             ShardRecord { file: file.into(), header_bytes, header_crc32c, frames_bytes, fingerprint, parts };
         let mut output = create(record.file_bytes())?;
         output.append(header)?;
-        Ok(ShardWriter { output, record, sums: Sums::new(), frames })
+        Ok(ShardWriter { output, record, sums: PartChecksums::new(), frames })
     }
 
     pub fn write(&mut self, data: &[u8]) -> Result<()> {
@@ -129,43 +129,43 @@ impl ShardWriter {
     }
 
     /// Makes the shard durable.
-    pub fn finish(mut self) -> Result<Stored> {
+    pub fn finish(mut self) -> Result<StoredShard> {
         self.write_at_once(&[])?;
         let (stamp, mut record) = (self.output.close()?, self.record);
         record.frames_bytes = record.frames_bytes.map(|_| stamp.bytes - record.header_bytes);
         let is_whole = self.sums.part == record.parts.len() && stamp.bytes == record.file_bytes();
         ensure!(is_whole, Internal, "{} did not get all of its data", record.file);
-        Ok(Stored::new(record, stamp))
+        Ok(StoredShard::new(record, stamp))
     }
 }
 
 /// Reads a shard's data in order. A part is checked as its last byte is read, so what has been read counts
 /// only once the whole shard has. Damage is marked in the checkpoint directory as it is found.
 pub(crate) struct ShardReader<'a> {
-    place: Place<'a>,
-    file: Box<dyn Input>,
+    place: ShardFile<'a>,
+    file: Box<dyn ByteSource>,
     /// Whether the data goes straight from the disk to the caller's memory.
     direct: bool,
     /// Both count as if the shard were not compressed.
     position: u64,
     end: u64,
-    sums: Sums,
+    sums: PartChecksums,
     frames: Option<FrameReader>,
 }
 
 #[derive(Clone, Copy)]
-struct Place<'a> {
+struct ShardFile<'a> {
     generation: &'a dyn Shards,
     record: &'a ShardRecord,
 }
 
-impl Place<'_> {
+impl ShardFile<'_> {
     fn damaged(self, why: impl std::fmt::Display) -> Error {
         self.generation.mark_damaged(&self.record.file);
         err!(Checkpoint, "{} is damaged: {why}", self.generation.path_of(&self.record.file).display())
     }
 
-    fn failed(self, failure: Failure) -> Error {
+    fn failed(self, failure: IoFailure) -> Error {
         match failure.kind() {
             std::io::ErrorKind::NotFound => self.damaged("the file is missing"),
             _ if failure.is_damage() => self.damaged(Error::from(failure)),
@@ -185,14 +185,14 @@ impl Place<'_> {
 
 /// Checks that a shard is there and has the size that its record claims.
 pub(crate) fn check_size(generation: &dyn Shards, record: &ShardRecord) -> Result<Stamp> {
-    let place = Place { generation, record };
+    let place = ShardFile { generation, record };
     place.check_size(generation.stamp(&record.file).map_err(|failure| place.failed(failure))?)
 }
 
 impl<'a> ShardReader<'a> {
     /// Opens the shard and checks its size and header, which is left at the front of `scratch`.
     pub fn open(generation: &'a dyn Shards, record: &'a ShardRecord, scratch: &mut Aligned) -> Result<Self> {
-        let place = Place { generation, record };
+        let place = ShardFile { generation, record };
         let (mut file, stamp) = generation.open(&record.file).map_err(|failure| place.failed(failure))?;
         place.check_size(stamp)?;
         let frames = record.frames_bytes.map(|_| FrameReader::new(record));
@@ -204,7 +204,7 @@ impl<'a> ShardReader<'a> {
             return Err(place.damaged("the checksum of its header does not match"));
         }
         let (position, end) = (record.header_bytes, record.header_bytes + record.data_bytes());
-        Ok(ShardReader { place, file, direct, position, end, sums: Sums::new(), frames })
+        Ok(ShardReader { place, file, direct, position, end, sums: PartChecksums::new(), frames })
     }
 
     /// Fills the front of `into`, which is whole aligned blocks, and says how far. 0 is the end.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::{Condvar, Mutex};
 
 use super::directory::is_ours;
-use super::fs::{self, Outcome, if_present};
+use super::fs::{self, IoResult, if_present};
 use crate::error::Error;
 
 /// Deletes a pending or retired generation: our files, then the directory if that empties it.
@@ -18,7 +18,7 @@ pub(super) fn remove(directory: &Path) {
     }
 }
 
-pub(super) fn try_to_remove(directory: &Path) -> Outcome<()> {
+pub(super) fn try_to_remove(directory: &Path) -> IoResult<()> {
     if !if_present(fs::stat(directory))?.is_some_and(|entry| entry.is_dir()) {
         return Ok(());
     }

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::contract::Input;
-use super::fs::{File, Outcome};
+use super::contract::ByteSource;
+use super::fs::{File, IoResult};
 
 /// A shorter stretch is not worth a mapping, and says little about the cost.
 const LEAST: u64 = 8 << 20;
@@ -29,7 +29,7 @@ pub(super) fn input<'a, F: Borrow<File> + 'a>(
     file: F,
     range: Range<u64>,
     direct: bool,
-) -> Box<dyn Input + 'a> {
+) -> Box<dyn ByteSource + 'a> {
     let is_timed = range.end - range.start >= LEAST && file.borrow().is_in_memory();
     let is_cheaper = COSTS[1].load(Relaxed) < COSTS[0].load(Relaxed);
     let maps = is_timed && is_cheaper != (STRETCHES.fetch_add(1, Relaxed) % TRIAL == 1);
@@ -47,8 +47,8 @@ struct Stretch<F> {
     bytes: u64,
 }
 
-impl<F: Borrow<File>> Input for Stretch<F> {
-    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> Outcome<()> {
+impl<F: Borrow<File>> ByteSource for Stretch<F> {
+    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> IoResult<()> {
         let began = Instant::now();
         if !self.mapping.as_ref().is_some_and(|mapping| mapping.copy(offset, &mut into[..needed])) {
             self.file.borrow().read(into, needed, offset)?;

@@ -6,19 +6,19 @@ use std::path::{Path, PathBuf};
 use crate::error::{Result, ensure, err};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Service {
+pub(crate) enum Provider {
     S3,
     Google,
     Azure,
 }
 
 /// The first of each service's schemes is the one that is shown. Hadoop's `s3a` names the same objects.
-const SCHEMES: [(&str, Service); 4] =
-    [("s3", Service::S3), ("s3a", Service::S3), ("gs", Service::Google), ("az", Service::Azure)];
+const SCHEMES: [(&str, Provider); 4] =
+    [("s3", Provider::S3), ("s3a", Provider::S3), ("gs", Provider::Google), ("az", Provider::Azure)];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Url {
-    pub service: Service,
+    pub service: Provider,
     pub bucket: String,
     /// As it was typed, like the keys of the clouds' own commands: `%20` is three characters. No slash is doubled or
     /// at either end.

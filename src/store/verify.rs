@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Progress;
-use super::contract::Held;
+use super::contract::OpenGeneration;
 use super::directory::MANIFEST;
 use super::io::Aligned;
 use super::manifest::ShardRecord;
@@ -83,7 +83,7 @@ pub fn verify(directory: impl AsRef<Path>) -> Result<Verification> {
 /// [`verify`] with options.
 pub fn verify_with(directory: impl AsRef<Path>, options: &VerifyOptions) -> Result<Verification> {
     let started = Instant::now();
-    let held = Held::require(directory.as_ref(), options.generation)?;
+    let held = OpenGeneration::require(directory.as_ref(), options.generation)?;
     let (shards, mut damage) = match held.manifest() {
         Ok(manifest) => (manifest.shards, Vec::new()),
         Err(error) if error.detail() == Detail::Unserved => return Err(error),

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::claim::claimant;
-use super::contract::{Contents, Next, Sink, Writer};
+use super::contract::{ByteSink, CommitContents, NextGeneration, Writer};
 use super::directory::{
     COMPRESSED, DAMAGED, KEEP, LOCK, MANIFEST, PENDING, TRASH, check_not_a_generation,
     check_not_named_as_a_generation, generation_path, is_marked_damaged, is_shard_name, numbers_in,
@@ -12,17 +12,17 @@ use super::directory::{
 use super::folder::GenerationFolder;
 use super::fs::{self, Access, File, Lock, LockKind};
 use super::in_place;
-use super::io::{Aligned, Output};
+use super::io::{Aligned, FileSink};
+use super::local_path::check_is_local;
 use super::manifest::{Id, Manifest, ShardRecord};
-use super::retention::Spared;
-use super::shard::{ShardReader, ShardWriter, Stamp, Stored};
+use super::retention::SparedGenerations;
+use super::shard::{ShardReader, ShardWriter, Stamp, StoredShard};
 use super::sweep::{self, Sweeper};
-use super::typed::check_is_local;
 use crate::error::{Error, Result, ensure, err};
 
 /// The sole right to add the next generation. Dropping it before the commit leaves nothing in sight.
 pub(super) struct FolderWriter {
-    pub next: Next,
+    pub next: NextGeneration,
     /// What the directory held when the lock was taken: all its names, its generations, and its damaged shards.
     pub(super) names: Vec<String>,
     pub(super) older: Vec<u64>,
@@ -72,7 +72,7 @@ impl FolderWriter {
         let names = fs::list(&root)?;
         check_not_a_generation(&root, &names).inspect_err(|_| _ = fs::remove_file(&root.join(LOCK)))?;
         let older = numbers_in(&names);
-        let next = Next::after(older.last().copied(), root, access)?;
+        let next = NextGeneration::after(older.last().copied(), root, access)?;
         let is_in_place = in_place::is_needed(&next.root);
         let pending = match is_in_place {
             true => generation_path(&next.root, next.number),
@@ -105,7 +105,7 @@ impl FolderWriter {
     }
 
     fn make_pending(&self) -> Result<()> {
-        let Next { root, number, access, .. } = &self.next;
+        let NextGeneration { root, number, access, .. } = &self.next;
         for hidden in in_place::hidden_in(&self.names) {
             // Asked again, because the writer that this one replaces may have committed it since the listing.
             if in_place::is_hidden(root, hidden) {
@@ -136,11 +136,11 @@ impl FolderWriter {
 }
 
 impl Writer for FolderWriter {
-    fn next(&self) -> &Next {
+    fn next(&self) -> &NextGeneration {
         &self.next
     }
 
-    fn next_mut(&mut self) -> &mut Next {
+    fn next_mut(&mut self) -> &mut NextGeneration {
         &mut self.next
     }
 
@@ -199,7 +199,7 @@ impl Writer for FolderWriter {
         self.older.iter().copied().rev().find_map(read)?.retain.map(usize::from)
     }
 
-    fn can_reuse(&self, base: u64, shard: &Stored) -> bool {
+    fn can_reuse(&self, base: u64, shard: &StoredShard) -> bool {
         let file = &shard.record.file;
         let Ok(found) = fs::stat(&generation_path(&self.next.root, base).join(file)) else { return false };
         found.is_file()
@@ -230,17 +230,17 @@ impl Writer for FolderWriter {
         shard_name(self.next.number, index, self.next.compresses)
     }
 
-    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn Sink>> {
-        let create = if self.is_in_place { Output::create_plainly } else { Output::create };
+    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn ByteSink>> {
+        let create = if self.is_in_place { FileSink::create_plainly } else { FileSink::create };
         Ok(Box::new(create(&self.pending.join(file), self.next.access, bytes)?))
     }
 
-    fn link(&self, base: u64, shard: &Stored) -> bool {
+    fn link(&self, base: u64, shard: &StoredShard) -> bool {
         let file = &shard.record.file;
         fs::link(&generation_path(&self.next.root, base).join(file), &self.pending.join(file)).is_ok()
     }
 
-    fn copy(&self, base: u64, shard: &Stored, scratch: &mut Aligned) -> Result<Stored> {
+    fn copy(&self, base: u64, shard: &StoredShard, scratch: &mut Aligned) -> Result<StoredShard> {
         let (base, record @ ShardRecord { file, .. }) =
             (GenerationFolder::unlocked(&self.next.root, base), &shard.record);
         let mut reader = ShardReader::open(&base, record, scratch)?;
@@ -251,7 +251,11 @@ impl Writer for FolderWriter {
         copy.finish()
     }
 
-    fn commit(&mut self, contents: &Contents<'_>, last_word: &dyn Fn() -> Result<()>) -> Result<PathBuf> {
+    fn commit(
+        &mut self,
+        contents: &CommitContents<'_>,
+        last_word: &dyn Fn() -> Result<()>,
+    ) -> Result<PathBuf> {
         if contents.keep {
             self.keep()?;
         }
@@ -287,7 +291,7 @@ impl Writer for FolderWriter {
         Ok(path)
     }
 
-    fn retire(&self, retain: usize, spared: &mut Spared) {
+    fn retire(&self, retain: usize, spared: &mut SparedGenerations) {
         self.retire_older(retain, spared);
     }
 }

@@ -43,7 +43,7 @@ pub(super) struct Builtin {
 }
 
 /// The sole right to fill and launch one table.
-struct Table<'a> {
+struct PieceTable<'a> {
     owner: &'a Builtin,
     index: usize,
     pieces: usize,
@@ -143,7 +143,7 @@ impl Builtin {
         let mut pieces = pieces.peekable();
         let mut sums = vec![Sum::default(); groups.len()];
         // One table is filled or read while another runs. Waiting for a table with one in hand could deadlock.
-        let mut running: Option<Table> = None;
+        let mut running: Option<PieceTable> = None;
         while pieces.peek().is_some() {
             let mut table = match self.claim_idle(cu)? {
                 Some(table) => table,
@@ -178,9 +178,9 @@ impl Builtin {
         unsafe { launch(cu, stream, self.map_floats, blocks, argument) }
     }
 
-    fn claim_idle(&self, cu: &Bound) -> Result<Option<Table<'_>>> {
+    fn claim_idle(&self, cu: &Bound) -> Result<Option<PieceTable<'_>>> {
         for index in self.unclaimed.1.try_iter().take(TABLES) {
-            let table = Table { owner: self, index, pieces: 0 };
+            let table = PieceTable { owner: self, index, pieces: 0 };
             // SAFETY: the event lives as long as `self`.
             if cu.finished(unsafe { cu.cuEventQuery(self.last_use[index]) })? {
                 return Ok(Some(table));
@@ -189,12 +189,12 @@ impl Builtin {
         Ok(None)
     }
 
-    fn claim(&self, cu: &Bound) -> Result<Table<'_>> {
+    fn claim(&self, cu: &Bound) -> Result<PieceTable<'_>> {
         if let Some(table) = self.claim_idle(cu)? {
             return Ok(table);
         }
         let index = self.unclaimed.1.recv().expect("the sender lives as long as the receiver");
-        let table = Table { owner: self, index, pieces: 0 };
+        let table = PieceTable { owner: self, index, pieces: 0 };
         table.wait(cu).map(|()| table)
     }
 }
@@ -218,7 +218,7 @@ pub(super) unsafe fn launch<T>(
     })
 }
 
-impl Table<'_> {
+impl PieceTable<'_> {
     fn start(&self) -> *mut Piece {
         self.owner.memory.wrapping_add(self.index * PIECES_PER_TABLE)
     }
@@ -261,7 +261,7 @@ impl Table<'_> {
     }
 }
 
-impl Drop for Table<'_> {
+impl Drop for PieceTable<'_> {
     fn drop(&mut self) {
         let _ = self.owner.unclaimed.0.send(self.index);
     }

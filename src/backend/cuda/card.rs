@@ -26,20 +26,20 @@ pub(super) struct Card {
     context: AtomicPtr<sys::CUctx_st>,
     /// A bit for each open device on the card. Held while one opens or closes.
     users: Mutex<u64>,
-    opened: RwLock<Option<Arc<Opened>>>,
+    opened: RwLock<Option<Arc<OpenCard>>>,
 }
 
 /// What an open card has in its context.
-pub(super) struct Opened {
+pub(super) struct OpenCard {
     pub builtin: Builtin,
     /// One for each partition.
     pub greens: Vec<sys::CUgreenCtx>,
 }
 
 // SAFETY: the driver's handles may be used from any thread, and `Builtin` hands each table to one at a time.
-unsafe impl Send for Opened {}
+unsafe impl Send for OpenCard {}
 // SAFETY: as above.
-unsafe impl Sync for Opened {}
+unsafe impl Sync for OpenCard {}
 
 /// A reference to a primary context.
 struct Retained<'a> {
@@ -99,7 +99,7 @@ impl Card {
         Bound::new(self.api, poison, device, context)
     }
 
-    pub fn opened(&self) -> Result<Arc<Opened>> {
+    pub fn opened(&self) -> Result<Arc<OpenCard>> {
         self.opened.read().clone().ok_or_else(|| err!(Internal, "GPU {} is not open", self.handle))
     }
 
@@ -129,7 +129,7 @@ impl Card {
             let retained =
                 self.retain().map_err(|error| error.during(format_args!("opening device {device}")))?;
             let cu = Bound::new(self.api, poison, device, retained.context)?;
-            let mut opened = Opened { builtin: Builtin::new(&cu)?, greens: Vec::new() };
+            let mut opened = OpenCard { builtin: Builtin::new(&cu)?, greens: Vec::new() };
             if !self.shares.is_empty() {
                 partition::create(&cu, self.handle, major, &self.shares, &mut opened.greens)
                     .inspect_err(|_| opened.destroy(&cu))?;
@@ -185,7 +185,7 @@ impl Card {
     }
 }
 
-impl Opened {
+impl OpenCard {
     fn destroy(&self, cu: &Bound) {
         self.builtin.destroy(cu);
         // SAFETY: the partitions' streams are gone.

@@ -13,7 +13,7 @@ use super::api::{self, CUstream, sys};
 use super::bound::Bound;
 use super::cublas::Cublas;
 use super::cusolver::Cusolver;
-use super::handles::{HandlePool, Target};
+use super::handles::{HandlePool, HandleTarget};
 use super::lt::Lt;
 use super::{Cuda, builtin, graph, module, nvrtc};
 use crate::backend::*;
@@ -27,7 +27,7 @@ const WORKSPACE_LIMIT: u64 = 8 << 20;
 
 /// A device's library handles and modules, each made on first use.
 pub(super) struct Libraries {
-    target: Target,
+    target: HandleTarget,
     lt: RwLock<Option<Lt>>,
     cublas: HandlePool<Cublas>,
     /// One at most, for vector calls, which use no workspace.
@@ -37,7 +37,7 @@ pub(super) struct Libraries {
 }
 
 impl Libraries {
-    pub fn new(target: Target) -> Self {
+    pub fn new(target: HandleTarget) -> Self {
         let (lt, modules) = Default::default();
         let [cublas, for_captures] = [(); 2].map(|()| HandlePool::new(target));
         Self { target, lt, cublas, for_captures, cusolver: HandlePool::new(target), modules }
@@ -173,11 +173,11 @@ impl Compute for Cuda {
         Ok(())
     }
 
-    fn compile(&self, device: usize, name: &str, source: &str) -> Result<Image> {
+    fn compile(&self, device: usize, name: &str, source: &str) -> Result<KernelImage> {
         nvrtc::compile(self.infos[device].compute_capability, name, source)
     }
 
-    fn load_kernel(&self, device: usize, image: &Image, name: &str) -> Result<RawKernel> {
+    fn load_kernel(&self, device: usize, image: &KernelImage, name: &str) -> Result<RawKernel> {
         let (cu, libraries) = self.libraries(device)?;
         let module = match &image.cubin[..] {
             [] => module::load(&cu, module::c_string(&image.ptx)?.as_bytes_with_nul()),

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use self::sys::{cublasComputeType_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cudaDataType};
 use super::api::CUstream;
 use super::bound::Bound;
-use super::handles::{Handle, Target};
+use super::handles::{Handle, HandleTarget};
 use super::library::{Status, functions};
 use super::toolkit::{PerToolkit, Toolkit};
 use crate::backend::{Gemm, Operand, Routine, VectorOp};
@@ -149,7 +149,7 @@ pub(super) struct Cublas {
 }
 
 impl Handle for Cublas {
-    fn create(cu: &Bound, Target { units, toolkit }: Target) -> Result<Self> {
+    fn create(cu: &Bound, HandleTarget { units, toolkit }: HandleTarget) -> Result<Self> {
         let mut new = Self { lib: get(toolkit)?, handle: null_mut(), workspace: 0, units };
         // SAFETY: these only write their results.
         let made = unsafe {

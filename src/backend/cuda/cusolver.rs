@@ -9,7 +9,7 @@ use self::sys::{
 };
 use super::api::CUstream;
 use super::bound::Bound;
-use super::handles::{Handle, Target};
+use super::handles::{Handle, HandleTarget};
 use super::library::{Status, functions};
 use super::toolkit::{PerToolkit, Toolkit};
 use crate::backend::{Method, Routine, Span};
@@ -145,7 +145,7 @@ pub(super) struct Cusolver {
 }
 
 impl Handle for Cusolver {
-    fn create(cu: &Bound, target: Target) -> Result<Self> {
+    fn create(cu: &Bound, target: HandleTarget) -> Result<Self> {
         let (lib, mut handle) = (get(target.toolkit)?, null_mut());
         // SAFETY: this only writes the handle.
         check(cu, unsafe { lib.cusolverDnCreate(&mut handle) })?;

@@ -17,14 +17,14 @@ const CAP: usize = 4;
 
 /// What a library's handle has to know of its device.
 #[derive(Clone, Copy)]
-pub(super) struct Target {
+pub(super) struct HandleTarget {
     /// The size of the device if it is a partition, else 0.
     pub units: u32,
     pub toolkit: Toolkit,
 }
 
 pub(super) trait Handle: Sized {
-    fn create(cu: &Bound, target: Target) -> Result<Self>;
+    fn create(cu: &Bound, target: HandleTarget) -> Result<Self>;
     fn raw(&self) -> u64;
     fn attach(&self, cu: &Bound, stream: CUstream) -> Result<()>;
     /// Undoes whatever modes the application may have set.
@@ -32,7 +32,7 @@ pub(super) trait Handle: Sized {
     fn destroy(self, cu: &Bound);
 }
 
-struct Entry<H> {
+struct PooledHandle<H> {
     handle: H,
     /// The stream that had it last, unless that one has been destroyed.
     last: Option<CUstream>,
@@ -42,29 +42,29 @@ struct Entry<H> {
 }
 
 // SAFETY: the libraries' handles may move between threads, and the pool lends each to one at a time.
-unsafe impl<H: Handle> Send for Entry<H> {}
+unsafe impl<H: Handle> Send for PooledHandle<H> {}
 
 pub(super) struct HandlePool<H> {
-    target: Target,
+    target: HandleTarget,
     state: Mutex<State<H>>,
     returned: Condvar,
 }
 
 struct State<H> {
     /// The longest unused comes first.
-    idle: Vec<Entry<H>>,
+    idle: Vec<PooledHandle<H>>,
     /// Those in our own calls, or being made, which are sure to come back.
     in_calls: usize,
-    with_application: Vec<Entry<H>>,
+    with_application: Vec<PooledHandle<H>>,
 }
 
 /// A place counted in `in_calls`.
-struct Place<'a, H>(&'a HandlePool<H>, Option<Entry<H>>);
+struct Place<'a, H>(&'a HandlePool<H>, Option<PooledHandle<H>>);
 
 pub(super) struct BorrowedHandle<'a, H>(Place<'a, H>);
 
 impl<H: Handle> HandlePool<H> {
-    pub fn new(target: Target) -> Self {
+    pub fn new(target: HandleTarget) -> Self {
         let state = State { idle: Vec::new(), in_calls: 0, with_application: Vec::new() };
         Self { target, state: Mutex::new(state), returned: Condvar::new() }
     }
@@ -99,9 +99,10 @@ impl<H: Handle> HandlePool<H> {
         // The lock also keeps each entry's last stream from being destroyed.
         let mut state = self.state.lock();
         let chosen = loop {
-            // SAFETY: the stream is alive.
-            let quiet =
-                |entry: &Entry<H>| entry.last.is_none_or(|last| unsafe { cu.cuStreamQuery(last) }.is_ok());
+            let quiet = |entry: &PooledHandle<H>| {
+                // SAFETY: the stream is alive.
+                entry.last.is_none_or(|last| unsafe { cu.cuStreamQuery(last) }.is_ok())
+            };
             let own = state.idle.iter().position(|entry| entry.last == Some(stream));
             if let Some(at) = own.or_else(|| state.idle.iter().position(quiet)) {
                 break Some(at);
@@ -110,7 +111,7 @@ impl<H: Handle> HandlePool<H> {
             if ours == 0 || (may_grow && ours + state.with_application.len() < CAP) {
                 break None;
             }
-            if let Some(&Entry { last: Some(last), handover, .. }) = state.idle.first() {
+            if let Some(&PooledHandle { last: Some(last), handover, .. }) = state.idle.first() {
                 // SAFETY: both streams and the event are alive.
                 unsafe {
                     cu.check(cu.cuEventRecord(handover, last))?;
@@ -124,13 +125,13 @@ impl<H: Handle> HandlePool<H> {
         Ok(Place(self, chosen.map(|at| state.idle.remove(at))))
     }
 
-    fn create(&self, cu: &Bound) -> Result<Entry<H>> {
+    fn create(&self, cu: &Bound) -> Result<PooledHandle<H>> {
         let handover = cu.create_event(false)?;
         let handle = H::create(cu, self.target);
         exit::watch();
         // SAFETY: nothing else knows of the event.
         let handle = handle.inspect_err(|_| _ = unsafe { cu.cuEventDestroy_v2(handover) })?;
-        Ok(Entry { handle, last: None, attached: false, handover })
+        Ok(PooledHandle { handle, last: None, attached: false, handover })
     }
 
     /// Lends a handle to the application, until `take_back`.
@@ -147,7 +148,7 @@ impl<H: Handle> HandlePool<H> {
         if let Some(at) = state.with_application.iter().position(|entry| entry.handle.raw() == raw) {
             let entry = state.with_application.swap_remove(at);
             match entry.handle.reset(cu) {
-                Ok(()) => state.idle.push(Entry { attached: false, ..entry }),
+                Ok(()) => state.idle.push(PooledHandle { attached: false, ..entry }),
                 Err(error) => log::warn!("abandoning a library handle: {error}"),
             }
             self.returned.notify_all();
@@ -177,7 +178,7 @@ impl<H: Handle> HandlePool<H> {
     }
 }
 
-impl<H: Handle> Entry<H> {
+impl<H: Handle> PooledHandle<H> {
     fn destroy(self, cu: &Bound) {
         // SAFETY: the event is out of use.
         let _ = unsafe { cu.cuEventDestroy_v2(self.handover) };

@@ -15,7 +15,7 @@ use super::api::CUstream;
 use super::bound::Bound;
 use super::cublas::{Scalar, check, type_names};
 use super::exit;
-use super::handles::Target;
+use super::handles::HandleTarget;
 use super::library::functions;
 use super::toolkit::{PerToolkit, Toolkit};
 use crate::backend::{Activation, Gemm, Operand, Span};
@@ -143,7 +143,7 @@ pub(super) struct Lt {
 }
 
 impl Lt {
-    pub fn new(cu: &Bound, Target { units, toolkit }: Target) -> Result<Self> {
+    pub fn new(cu: &Bound, HandleTarget { units, toolkit }: HandleTarget) -> Result<Self> {
         let (lib, mut handle) = (get(toolkit)?, null_mut());
         // SAFETY: this only writes the handle.
         check(cu, unsafe { lib.cublasLtCreate(&mut handle) })?;

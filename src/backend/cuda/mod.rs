@@ -34,7 +34,7 @@ use self::api::{Api, CUevent, CUstream, sys};
 use self::bound::Bound;
 use self::card::Card;
 use self::compute::Libraries;
-use self::handles::Target;
+use self::handles::HandleTarget;
 use self::process::Process;
 use self::toolkit::Toolkit;
 use super::*;
@@ -96,14 +96,14 @@ pub(crate) fn find_cuda_home(devices: &[DeviceInfo], library: &str) -> Option<st
 
 struct Cuda {
     infos: Vec<DeviceInfo>,
-    devices: Vec<Device>,
+    devices: Vec<CudaDevice>,
     poison: Poison,
     process: Process,
     /// Kept only if some card needs them.
     aliases: Option<Aliases>,
 }
 
-struct Device {
+struct CudaDevice {
     card: Arc<Card>,
     /// Which of the card's partitions this is.
     partition: Option<usize>,
@@ -143,11 +143,11 @@ impl Cuda {
                 let memory_bandwidth =
                     info.memory_bandwidth * f64::from(compute_units) / f64::from(info.compute_units);
                 infos.push(DeviceInfo { compute_units, memory_bandwidth, ..info.clone() });
-                devices.push(Device {
+                devices.push(CudaDevice {
                     card: Arc::clone(&card),
                     partition: share.map(|_| at),
                     reaches: Vec::new(),
-                    libraries: Libraries::new(Target { units: share.unwrap_or(0), toolkit }),
+                    libraries: Libraries::new(HandleTarget { units: share.unwrap_or(0), toolkit }),
                 });
             }
         }

@@ -12,7 +12,7 @@ use super::library::{self, Status, functions};
 use super::module::c_string;
 use super::toolkit::{PerToolkit, Toolkit};
 use super::{exit, homes};
-use crate::backend::Image;
+use crate::backend::KernelImage;
 use crate::error::{Result, ensure, err};
 
 mod sys {
@@ -133,7 +133,7 @@ fn target(lib: &Functions, (major, minor): (u32, u32)) -> Result<String> {
     }
 }
 
-pub(super) fn compile(capability: (u32, u32), name: &str, source: &str) -> Result<Image> {
+pub(super) fn compile(capability: (u32, u32), name: &str, source: &str) -> Result<KernelImage> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("ctxpool-nvrtc".into()).stack_size(STACK);
         let thread = thread.spawn_scoped(scope, || compile_here(capability, name, source));
@@ -143,7 +143,7 @@ pub(super) fn compile(capability: (u32, u32), name: &str, source: &str) -> Resul
     })
 }
 
-fn compile_here(capability: (u32, u32), name: &str, source: &str) -> Result<Image> {
+fn compile_here(capability: (u32, u32), name: &str, source: &str) -> Result<KernelImage> {
     let _in_flight = exit::enter()?;
     let Compiler { functions: lib, major } = get(Toolkit::for_capability(capability))?;
 
@@ -167,7 +167,7 @@ fn compile_here(capability: (u32, u32), name: &str, source: &str) -> Result<Imag
         // As an error's text, it is bounded and escaped.
         log::warn!("{}", crate::error::err!(Compile, "compiling kernel {name:?}:\n{}", log.trim_end()));
     }
-    Ok(Image {
+    Ok(KernelImage {
         ptx: program.text(Functions::nvrtcGetPTXSize, Functions::nvrtcGetPTX)?,
         cubin: program.output(Functions::nvrtcGetCUBINSize, Functions::nvrtcGetCUBIN)?,
     })

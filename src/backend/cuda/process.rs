@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::api::{self, Api, CUdevice, sys};
 use super::library::Status;
-use super::usage::{self, Usage};
+use super::usage::{self, CardMemory};
 use super::{exit, nvml};
 use crate::error::{Bytes, Result, ensure, err};
 
@@ -64,14 +64,14 @@ pub(super) fn while_running<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// Estimates what a card in use will need back. Neighbours allocate and free during the release too, but it needs
 /// a context at least, and no more than was in use.
-fn estimate(before: Usage, free_after: u64) -> u64 {
+fn estimate(before: CardMemory, free_after: u64) -> u64 {
     free_after.saturating_sub(before.free).max(CONTEXT_BYTES).min(before.total.saturating_sub(before.free))
 }
 
 /// A GPU that this process has memory on, just before it is released.
-struct Held {
+struct CardInUse {
     ordinal: usize,
-    before: Usage,
+    before: CardMemory,
     /// By NVML's account, if it gives one.
     bytes: Option<u64>,
 }
@@ -168,13 +168,13 @@ impl Process {
         Ok(())
     }
 
-    fn usage(&self, ordinals: impl Iterator<Item = usize>) -> Result<Vec<Usage>> {
+    fn usage(&self, ordinals: impl Iterator<Item = usize>) -> Result<Vec<CardMemory>> {
         let uuids: Vec<_> = ordinals.map(|ordinal| self.cards[ordinal].1).collect();
         if uuids.is_empty() { Ok(Vec::new()) } else { usage::of(&uuids) }
     }
 
     /// The GPUs on which NVML lists this process, or on which any library has opened the primary context.
-    fn held(&self) -> Result<Vec<Held>> {
+    fn held(&self) -> Result<Vec<CardInUse>> {
         let own = nvml::own_bytes(&self.cards.iter().map(|card| card.1).collect::<Vec<_>>());
         let mut ordinals = Vec::new();
         for (ordinal, &(card, _)) in self.cards.iter().enumerate() {
@@ -183,15 +183,15 @@ impl Process {
             }
         }
         let usage = ordinals.iter().zip(self.usage(ordinals.iter().copied())?);
-        Ok(usage.map(|(&ordinal, before)| Held { ordinal, before, bytes: own[ordinal] }).collect())
+        Ok(usage.map(|(&ordinal, before)| CardInUse { ordinal, before, bytes: own[ordinal] }).collect())
     }
 
     /// By ordinal, what each GPU has just got back.
-    fn given_up(&self, held: &[Held]) -> Vec<u64> {
+    fn given_up(&self, held: &[CardInUse]) -> Vec<u64> {
         let mut given_up = vec![0; self.cards.len()];
         let unknown = held.iter().filter(|card| card.bytes.is_none());
         let mut after = self.usage(unknown.map(|card| card.ordinal)).unwrap_or_default().into_iter();
-        for &Held { ordinal, before, bytes } in held {
+        for &CardInUse { ordinal, before, bytes } in held {
             given_up[ordinal] =
                 bytes.unwrap_or_else(|| estimate(before, after.next().unwrap_or(before).free));
             log::debug!("GPU {ordinal} got {} back; NVML's count was {bytes:?}", Bytes(given_up[ordinal]));
@@ -239,7 +239,7 @@ impl Process {
                 state.given_up.iter().enumerate().map(|(ordinal, bytes)| (ordinal, bytes + extra(ordinal)));
             let needs: Vec<_> = needs.filter(|&(_, needed)| needed > 0).collect();
             let usage = self.usage(needs.iter().map(|&(ordinal, _)| ordinal))?;
-            for ((ordinal, needed), Usage { free, .. }) in needs.into_iter().zip(usage) {
+            for ((ordinal, needed), CardMemory { free, .. }) in needs.into_iter().zip(usage) {
                 ensure!(
                     needed + MARGIN <= free,
                     OutOfMemory,
@@ -283,10 +283,10 @@ mod tests {
 
     #[test]
     fn what_a_resume_needs_stays_within_bounds_whatever_neighbours_do() {
-        let before = Usage { total: 80 * GIB, free: 70 * GIB };
+        let before = CardMemory { total: 80 * GIB, free: 70 * GIB };
         assert_eq!(estimate(before, 72 * GIB), 2 * GIB);
         assert_eq!(estimate(before, 30 * GIB), CONTEXT_BYTES);
-        assert_eq!(estimate(Usage { total: GIB, free: GIB - 100 }, GIB), 100);
+        assert_eq!(estimate(CardMemory { total: GIB, free: GIB - 100 }, GIB), 100);
     }
 
     #[test]

@@ -14,13 +14,13 @@ const PROGRAM: &str = "nvidia-smi";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Usage {
+pub(super) struct CardMemory {
     pub total: u64,
     pub free: u64,
 }
 
 /// The memory of the GPUs with these UUIDs.
-pub(super) fn of(uuids: &[u128]) -> Result<Vec<Usage>> {
+pub(super) fn of(uuids: &[u128]) -> Result<Vec<CardMemory>> {
     let mut command = Command::new(PROGRAM);
     command.args(["--query-gpu=uuid,memory.total,memory.free", "--format=csv,noheader,nounits"]);
     output(command, PATIENCE)
@@ -51,12 +51,12 @@ fn output(mut command: Command, patience: Duration) -> Result<String, String> {
     }
 }
 
-fn find(listing: &str, uuid: u128) -> Result<Usage, String> {
+fn find(listing: &str, uuid: u128) -> Result<CardMemory, String> {
     let bytes = |mib: &str| mib.parse::<u64>().ok()?.checked_mul(1 << 20);
     let parse = |line: &str| {
         let [name, total, free] = line.split(',').map(str::trim).collect::<Vec<_>>()[..] else { return None };
         let found = u128::from_str_radix(&name.strip_prefix("GPU-")?.replace('-', ""), 16).ok()?;
-        (found == uuid).then_some(Usage { total: bytes(total)?, free: bytes(free)? })
+        (found == uuid).then_some(CardMemory { total: bytes(total)?, free: bytes(free)? })
     };
     listing.lines().find_map(parse).ok_or_else(|| {
         format!("it gives none for GPU {uuid:032x}, as it does not for a MIG instance: {:?}", listing.trim())
@@ -71,7 +71,7 @@ mod tests {
     fn a_gpu_is_found_by_its_uuid_and_one_without_figures_is_an_error() {
         let listing = "GPU-00000000-0000-0000-0000-00000000000a, [N/A], [N/A]\n\
                        GPU-00000000-0000-0000-0001-00000000000b, 81559, 1024\n";
-        assert_eq!(find(listing, 1 << 48 | 0xb), Ok(Usage { total: 81559 << 20, free: 1 << 30 }));
+        assert_eq!(find(listing, 1 << 48 | 0xb), Ok(CardMemory { total: 81559 << 20, free: 1 << 30 }));
         assert!(find(listing, 0xa).unwrap_err().contains("[N/A]"));
         assert!(find(listing, 0xc).is_err());
     }

@@ -47,11 +47,11 @@ impl Compute for Host {
         self.enqueue(stream, move || unsafe { solver::solve(&routine) })
     }
 
-    fn compile(&self, _: usize, _: &str, _: &str) -> Result<Image> {
+    fn compile(&self, _: usize, _: &str, _: &str) -> Result<KernelImage> {
         Err(no_kernels())
     }
 
-    fn load_kernel(&self, _: usize, _: &Image, _: &str) -> Result<RawKernel> {
+    fn load_kernel(&self, _: usize, _: &KernelImage, _: &str) -> Result<RawKernel> {
         Err(no_kernels())
     }
 

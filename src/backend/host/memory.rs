@@ -9,7 +9,7 @@ use crate::backend::{GRANULE, Span, cgroup};
 use crate::error::{Bytes, Detail, Error, ErrorKind, Result, ensure, err};
 
 /// The memory that all of a runtime's host devices draw on.
-pub(super) struct Memory {
+pub(super) struct HostRam {
     pub total: u64,
     state: RwLock<State>,
 }
@@ -17,16 +17,16 @@ pub(super) struct Memory {
 #[derive(Default)]
 struct State {
     mapped_bytes: u64,
-    mappings: BTreeMap<u64, Mapping>,
+    mappings: BTreeMap<u64, MappedPiece>,
 }
 
-struct Mapping {
+struct MappedPiece {
     bytes: u64,
     /// One bit for each ordinal that may touch it.
     cards: u64,
 }
 
-impl Memory {
+impl HostRam {
     pub fn new() -> Self {
         Self { total: machine_memory(), state: RwLock::default() }
     }
@@ -56,7 +56,7 @@ impl Memory {
         if unsafe { libc::mprotect(range.address as _, range.bytes as usize, access) } != 0 {
             return Err(shortage(io::Error::last_os_error().to_string()));
         }
-        state.mappings.insert(range.address, Mapping { bytes: range.bytes, cards: 1 << card });
+        state.mappings.insert(range.address, MappedPiece { bytes: range.bytes, cards: 1 << card });
         state.mapped_bytes += range.bytes;
         Ok(())
     }
@@ -88,14 +88,14 @@ impl Memory {
 }
 
 impl State {
-    fn overlapping(&self, range: Span) -> impl Iterator<Item = &Mapping> {
+    fn overlapping(&self, range: Span) -> impl Iterator<Item = &MappedPiece> {
         let below = self.mappings.range(..range.end()).rev();
         below
             .take_while(move |&(&address, mapping)| range.overlaps(Span { address, bytes: mapping.bytes }))
             .map(|(_, mapping)| mapping)
     }
 
-    fn exactly(&mut self, range: Span) -> Result<&mut Mapping> {
+    fn exactly(&mut self, range: Span) -> Result<&mut MappedPiece> {
         let mapping = self.mappings.get_mut(&range.address).filter(|mapping| mapping.bytes == range.bytes);
         mapping.ok_or_else(|| err!(Internal, "{range:x?} is not what one call mapped"))
     }

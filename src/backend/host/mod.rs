@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 
-use self::memory::Memory;
-use self::stream::{Event, Mark, Stream};
+use self::memory::HostRam;
+use self::stream::{HostEvent, HostMark, HostStream};
 use super::fingerprint::{Sum, WORD};
 use super::*;
 use crate::error::{Result, ensure, err};
@@ -26,9 +26,9 @@ pub(super) struct Host {
     opened: Vec<AtomicBool>,
     peers: Option<Vec<(usize, usize)>>,
     poison: Arc<Poison>,
-    memory: Memory,
-    streams: DashMap<u64, Arc<Stream>>,
-    events: DashMap<u64, Event>,
+    memory: HostRam,
+    streams: DashMap<u64, Arc<HostStream>>,
+    events: DashMap<u64, HostEvent>,
     next_handle: AtomicU64,
 }
 
@@ -47,7 +47,7 @@ impl Host {
                 "the peers {from} and {to} are not both among the {present} host devices"
             );
         }
-        let memory = Memory::new();
+        let memory = HostRam::new();
         let cores = [std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)];
         let shares = if selection.partitions.is_empty() { &cores[..] } else { &selection.partitions };
         let mut devices = Vec::new();
@@ -84,19 +84,19 @@ impl Host {
         Ok(())
     }
 
-    fn stream(&self, stream: RawStream) -> Result<Arc<Stream>> {
+    fn stream(&self, stream: RawStream) -> Result<Arc<HostStream>> {
         self.usable(stream.device)?;
         let found = self.streams.get(&stream.handle).map(|found| Arc::clone(&found));
         found.ok_or_else(|| err!(Internal, "{stream:x?} was destroyed"))
     }
 
-    fn with_event<T>(&self, event: RawEvent, visit: impl FnOnce(&mut Event) -> T) -> Result<T> {
+    fn with_event<T>(&self, event: RawEvent, visit: impl FnOnce(&mut HostEvent) -> T) -> Result<T> {
         self.usable(event.device)?;
         let found = self.events.get_mut(&event.handle).map(|mut found| visit(&mut found));
         found.ok_or_else(|| err!(Internal, "{event:x?} was destroyed"))
     }
 
-    fn mark(&self, event: RawEvent) -> Result<Option<Mark>> {
+    fn mark(&self, event: RawEvent) -> Result<Option<HostMark>> {
         self.with_event(event, |event| event.mark.clone())
     }
 
@@ -179,7 +179,7 @@ impl Driver for Host {
         self.usable(device)?;
         let on_card = self.streams.iter().filter(|stream| self.card(stream.device) == self.card(device));
         let marks: Vec<_> = on_card.map(|stream| stream.mark()).collect();
-        marks.iter().for_each(Mark::wait);
+        marks.iter().for_each(HostMark::wait);
         self.poison.check(device)
     }
 
@@ -214,7 +214,7 @@ impl Driver for Host {
         // had begun.
         let poisoned = self.streams.iter().filter(|stream| self.poison.check(stream.device).is_err());
         let marks: Vec<_> = poisoned.map(|stream| stream.mark()).collect();
-        marks.iter().for_each(Mark::wait);
+        marks.iter().for_each(HostMark::wait);
     }
 
     fn can_access_peer(&self, from: usize, to: usize) -> Result<bool> {
@@ -238,7 +238,7 @@ impl Driver for Host {
     fn create_stream(&self, device: usize, _: StreamPriority) -> Result<RawStream> {
         self.usable(device)?;
         let handle = self.next_handle.fetch_add(1, Ordering::Relaxed);
-        self.streams.insert(handle, Stream::new(device, Arc::clone(&self.poison)));
+        self.streams.insert(handle, HostStream::new(device, Arc::clone(&self.poison)));
         Ok(RawStream { device, handle })
     }
 
@@ -260,7 +260,7 @@ impl Driver for Host {
     fn create_event(&self, device: usize, timed: bool) -> Result<RawEvent> {
         self.usable(device)?;
         let handle = self.next_handle.fetch_add(1, Ordering::Relaxed);
-        self.events.insert(handle, Event { timed, mark: None, reached: None });
+        self.events.insert(handle, HostEvent { timed, mark: None, reached: None });
         Ok(RawEvent { device, handle })
     }
 
@@ -291,7 +291,7 @@ impl Driver for Host {
     }
 
     fn synchronize_event(&self, event: RawEvent) -> Result<()> {
-        self.mark(event)?.iter().for_each(Mark::wait);
+        self.mark(event)?.iter().for_each(HostMark::wait);
         self.poison.check(event.device)
     }
 

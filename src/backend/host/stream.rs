@@ -15,7 +15,7 @@ const QUEUE_DEPTH: usize = 4096;
 
 type Job = Box<dyn FnOnce() + Send>;
 
-pub(super) struct Stream {
+pub(super) struct HostStream {
     pub device: usize,
     poison: Arc<Poison>,
     state: Mutex<State>,
@@ -34,19 +34,19 @@ struct State {
 
 /// A point in a stream: what a recorded event stands for.
 #[derive(Clone)]
-pub(super) struct Mark {
-    stream: Arc<Stream>,
+pub(super) struct HostMark {
+    stream: Arc<HostStream>,
     jobs: u64,
 }
 
-pub(super) struct Event {
+pub(super) struct HostEvent {
     pub timed: bool,
-    pub mark: Option<Mark>,
+    pub mark: Option<HostMark>,
     /// When the stream reached the mark, if the event is timed.
     pub reached: Option<Arc<OnceLock<Instant>>>,
 }
 
-impl Stream {
+impl HostStream {
     pub fn new(device: usize, poison: Arc<Poison>) -> Arc<Self> {
         let (work_arrived, work_finished) = Default::default();
         Arc::new(Self { device, poison, state: Mutex::default(), work_arrived, work_finished })
@@ -70,8 +70,8 @@ impl Stream {
         Ok(())
     }
 
-    pub fn mark(self: &Arc<Self>) -> Mark {
-        Mark { stream: Arc::clone(self), jobs: self.state.lock().enqueued }
+    pub fn mark(self: &Arc<Self>) -> HostMark {
+        HostMark { stream: Arc::clone(self), jobs: self.state.lock().enqueued }
     }
 
     /// Lets the thread go. Waits for a job that is still running, whose memory is about to be unmapped.
@@ -103,7 +103,7 @@ impl Stream {
     }
 }
 
-impl Mark {
+impl HostMark {
     pub fn is_reached(&self) -> bool {
         self.stream.state.lock().finished >= self.jobs
     }
@@ -122,7 +122,7 @@ mod tests {
     #[test]
     fn a_panic_poisons_the_device_and_later_work_is_skipped() {
         let host = super::super::Host::new(&Selection::default()).unwrap();
-        let (stream, ran) = (Stream::new(0, Arc::clone(&host.poison)), Arc::new(OnceLock::new()));
+        let (stream, ran) = (HostStream::new(0, Arc::clone(&host.poison)), Arc::new(OnceLock::new()));
         let witness = Arc::clone(&ran);
         stream.enqueue(Box::new(|| panic!("out of bounds"))).unwrap();
         stream.enqueue(Box::new(move || _ = witness.set(()))).unwrap();

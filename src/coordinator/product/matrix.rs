@@ -77,7 +77,7 @@ impl<'a> Matrix<'a> {
 
 /// Some rows of a matrix, and where they are on the device.
 #[derive(Clone, Debug)]
-pub(super) struct Block {
+pub(super) struct MatrixBlock {
     pub rows: Range<u64>,
     /// Within each row.
     pub bytes: Range<u64>,
@@ -93,7 +93,7 @@ pub(super) enum Direction {
 }
 
 /// One device's way to a matrix.
-pub(super) struct Access<'a> {
+pub(super) struct MatrixAccess<'a> {
     matrix: Matrix<'a>,
     /// The bytes in a row.
     pub pitch: u64,
@@ -103,19 +103,19 @@ pub(super) struct Access<'a> {
     relay: Option<Arc<Stream>>,
 }
 
-impl<'a> Access<'a> {
-    pub fn new(matrix: Matrix<'a>, pitch: u64, heap: &'a Heap) -> Result<Access<'a>> {
+impl<'a> MatrixAccess<'a> {
+    pub fn new(matrix: Matrix<'a>, pitch: u64, heap: &'a Heap) -> Result<MatrixAccess<'a>> {
         let relay = match matrix {
             Matrix::Device(buffer) if !buffer.heap().is_reachable_from(heap.index) => {
                 Some(buffer.heap().service_stream()?)
             }
             _ => None,
         };
-        Ok(Access { matrix, pitch, address: matrix.span().address, heap, relay })
+        Ok(MatrixAccess { matrix, pitch, address: matrix.span().address, heap, relay })
     }
 
     /// Enqueues a copy of a block to the device or from it. It may wait for some or all of that.
-    pub fn copy(&self, stream: &Arc<Stream>, block: &Block, direction: Direction) -> Result<()> {
+    pub fn copy(&self, stream: &Arc<Stream>, block: &MatrixBlock, direction: Direction) -> Result<()> {
         if block.rows.is_empty() || block.bytes.is_empty() {
             return Ok(());
         }
@@ -139,22 +139,26 @@ impl<'a> Access<'a> {
     }
 
     /// Where a block starts in the matrix, and its pitch there.
-    fn in_matrix(&self, block: &Block) -> (u64, u64) {
+    fn in_matrix(&self, block: &MatrixBlock) -> (u64, u64) {
         (self.address + block.rows.start * self.pitch + block.bytes.start, self.pitch)
     }
 
     /// The runs of a packed piece, each with its offset in the matrix.
-    fn runs<'b>(&self, piece: &Block, packed: &'b mut [u8]) -> impl Iterator<Item = (u64, &'b mut [u8])> {
+    fn runs<'b>(
+        &self,
+        piece: &MatrixBlock,
+        packed: &'b mut [u8],
+    ) -> impl Iterator<Item = (u64, &'b mut [u8])> {
         let (start, pitch) = self.in_matrix(piece);
         let run = if piece.width() == pitch { piece.size() } else { piece.width() };
         (start..).step_by(pitch as usize).zip(packed[..piece.size() as usize].chunks_mut(run as usize))
     }
 
-    fn chunk(&self, piece: &Block) -> Result<Chunk<'a>> {
+    fn chunk(&self, piece: &MatrixBlock) -> Result<Chunk<'a>> {
         self.heap.shared.staging.take(self.heap.index, piece.size())
     }
 
-    fn stage_in(&self, stream: &Arc<Stream>, pieces: impl Iterator<Item = Block>) -> Result<()> {
+    fn stage_in(&self, stream: &Arc<Stream>, pieces: impl Iterator<Item = MatrixBlock>) -> Result<()> {
         for piece in pieces {
             let mut chunk = self.chunk(&piece)?;
             match (&self.relay, self.matrix) {
@@ -170,7 +174,7 @@ impl<'a> Access<'a> {
         Ok(())
     }
 
-    fn stage_out(&self, stream: &Arc<Stream>, pieces: impl Iterator<Item = Block>) -> Result<()> {
+    fn stage_out(&self, stream: &Arc<Stream>, pieces: impl Iterator<Item = MatrixBlock>) -> Result<()> {
         for piece in pieces {
             let mut chunk = self.chunk(&piece)?;
             through(&mut chunk, stream, &piece, (piece.address, piece.pitch), FromDevice)?;
@@ -191,7 +195,7 @@ impl<'a> Access<'a> {
 fn through(
     chunk: &mut Chunk<'_>,
     stream: &Arc<Stream>,
-    piece: &Block,
+    piece: &MatrixBlock,
     place: (u64, u64),
     direction: Direction,
 ) -> Result<()> {
@@ -201,7 +205,7 @@ fn through(
 /// Copies as many rows and bytes as `block` has. Each side is an address and a pitch.
 fn copy_rows(
     stream: &Stream,
-    block: &Block,
+    block: &MatrixBlock,
     outside: (u64, u64),
     on_device: (u64, u64),
     direction: Direction,
@@ -212,7 +216,7 @@ fn copy_rows(
     stream.driver().copy_rows(stream.raw(), first, block.height(), from_pitch, to_pitch)
 }
 
-impl Block {
+impl MatrixBlock {
     fn width(&self) -> u64 {
         self.bytes.end - self.bytes.start
     }
@@ -235,10 +239,10 @@ impl Block {
         self.height().div_ceil(rows) * across
     }
 
-    fn piece(&self, index: u64) -> Option<Block> {
+    fn piece(&self, index: u64) -> Option<MatrixBlock> {
         let (rows, across) = self.grid();
         let (row, byte) = (index / across * rows, index % across * PIECE);
-        (index < self.piece_count()).then(|| Block {
+        (index < self.piece_count()).then(|| MatrixBlock {
             rows: self.rows.start + row..self.rows.end.min(self.rows.start + row + rows),
             bytes: self.bytes.start + byte..self.bytes.end.min(self.bytes.start + byte + PIECE),
             address: self.address + row * self.pitch + byte,

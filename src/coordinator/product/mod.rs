@@ -16,7 +16,7 @@ pub(crate) use matrix::Matrix;
 pub(crate) use tiling::Extent;
 
 use super::Coordinator;
-use super::distribution::Room;
+use super::distribution::FreeMemory;
 use crate::context::SliceSink;
 use crate::dtype::{DType, Element};
 use crate::error::{Bytes, Error, ErrorKind, Result, ensure, err};
@@ -24,7 +24,7 @@ use crate::gate::{Caller, would_block};
 use crate::memory::{Buffer, Device, Init, PinnedBuffer, Use, submit};
 use crate::pool::{AcquireOptions, Lease, Owner};
 use crate::stream::Stream;
-use matrix::Access;
+use matrix::MatrixAccess;
 use pipeline::Pipeline;
 use tiling::Tiling;
 
@@ -34,7 +34,7 @@ const WORTH_MEASURING: f64 = 1e6;
 const LEAST_ROOM: u64 = 64 << 20;
 
 /// One device's part of a product.
-struct Share {
+struct DeviceShare {
     device: Device,
     rows: Range<u64>,
     tiling: Tiling,
@@ -122,7 +122,7 @@ impl Coordinator {
         if extent.m == 0 || extent.n == 0 {
             return Ok(());
         }
-        let Room { fair, spare, .. } = Room::of(&self.memory, |at| weights[at] > 0.0)?;
+        let FreeMemory { fair, spare, .. } = FreeMemory::of(&self.memory, |at| weights[at] > 0.0)?;
         let devices = &self.memory.devices;
         let full = |at: usize| fair[at] < least_room(&devices[at]);
         if !(0..devices.len()).all(full) {
@@ -137,7 +137,7 @@ impl Coordinator {
         let times = self.run(&shares, dtype, extent, &matrices)?;
         let operations = |rows: u64| 2.0 * rows as f64 * extent.k as f64 * extent.n as f64;
         if operations(extent.m) >= WORTH_MEASURING {
-            for (Share { device, rows, .. }, time) in shares.iter().zip(times) {
+            for (DeviceShare { device, rows, .. }, time) in shares.iter().zip(times) {
                 splitter.measure(device.index(), operations(rows.end - rows.start), time);
             }
         }
@@ -153,7 +153,7 @@ impl Coordinator {
         dtype: DType,
         extent: Extent,
         matrices: &[Matrix<'_>; 3],
-    ) -> Result<Share> {
+    ) -> Result<DeviceShare> {
         let leases = [self.lease(device.index())?, self.lease(device.index())?];
         let (compute, upload) = leases[0].call(|work| Ok((work.stream().clone(), work.copy_stream()?)))?;
         let download = leases[1].call(|work| Ok(work.stream().clone()))?;
@@ -171,7 +171,7 @@ impl Coordinator {
                 }
                 workspace => {
                     let (device, streams) = (device.clone(), [compute, upload, download]);
-                    return Ok(Share { device, rows, tiling, workspace: workspace?, streams, leases });
+                    return Ok(DeviceShare { device, rows, tiling, workspace: workspace?, streams, leases });
                 }
             }
         }
@@ -189,17 +189,17 @@ impl Coordinator {
     /// Returns how long each share took.
     fn run(
         &self,
-        shares: &[Share],
+        shares: &[DeviceShare],
         dtype: DType,
         extent: Extent,
         matrices: &[Matrix<'_>; 3],
     ) -> Result<Vec<Duration>> {
         let operands = matrices.iter().enumerate().filter_map(|(at, matrix)| matrix.usage(at == 2));
         let uses: Vec<Use> = operands.chain(shares.iter().map(|share| share.workspace.write())).collect();
-        let drive = |share: &Share| {
+        let drive = |share: &DeviceShare| {
             let (device, began) = (share.device.index(), Instant::now());
             let access = |at: usize| {
-                Access::new(matrices[at], extent.shapes()[at][1] * dtype.size(), share.device.heap())
+                MatrixAccess::new(matrices[at], extent.shapes()[at][1] * dtype.size(), share.device.heap())
             };
             let pipeline = Pipeline::new(share, dtype, [access(0)?, access(1)?, access(2)?]);
             self.scheduler.busy_with(device, || pipeline.run()).map(|()| began.elapsed())

@@ -12,9 +12,9 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::matrix::{Access, Block, Direction};
+use super::matrix::{Direction, MatrixAccess, MatrixBlock};
 use super::tiling::{Tiling, steps, tiles};
-use super::{Share, join, spawn};
+use super::{DeviceShare, join, spawn};
 use crate::backend::{Gemm, Operand, Span};
 use crate::dtype::DType;
 use crate::error::{Result, err};
@@ -31,12 +31,12 @@ const B: usize = 1;
 const C: usize = 2;
 
 /// Rows and columns of a matrix.
-type Region = [Range<u64>; 2];
+type Rectangle = [Range<u64>; 2];
 
 pub(super) struct Pipeline<'a> {
-    share: &'a Share,
+    share: &'a DeviceShare,
     dtype: DType,
-    matrices: [Access<'a>; 3],
+    matrices: [MatrixAccess<'a>; 3],
 }
 
 /// The device's copy of a tile.
@@ -44,13 +44,13 @@ struct TileBuffer {
     address: u64,
     /// In elements.
     stride: u64,
-    holds: Option<Region>,
+    holds: Option<Rectangle>,
     last_read: Option<Arc<Event>>,
 }
 
-enum Output {
+enum ToDownload {
     /// Rows of `c`, once this event has passed.
-    Panel(Event, Block),
+    Panel(Event, MatrixBlock),
     /// The last panel of a tile has been sent.
     TileEnds,
 }
@@ -60,11 +60,11 @@ struct Feeder<'a> {
     pipeline: &'a Pipeline<'a>,
     /// For each matrix, with the one in use first.
     slots: [Vec<TileBuffer>; 3],
-    outputs: Sender<Output>,
+    outputs: Sender<ToDownload>,
 }
 
 impl<'a> Pipeline<'a> {
-    pub fn new(share: &'a Share, dtype: DType, matrices: [Access<'a>; 3]) -> Pipeline<'a> {
+    pub fn new(share: &'a DeviceShare, dtype: DType, matrices: [MatrixAccess<'a>; 3]) -> Pipeline<'a> {
         Pipeline { share, dtype, matrices }
     }
 
@@ -97,15 +97,15 @@ impl<'a> Pipeline<'a> {
         })
     }
 
-    fn drain(&self, panels: Receiver<Output>, tile_ended: Sender<()>) -> Result<()> {
+    fn drain(&self, panels: Receiver<ToDownload>, tile_ended: Sender<()>) -> Result<()> {
         let download = &self.share.streams[2];
         for output in panels {
             match output {
-                Output::Panel(computed, block) => {
+                ToDownload::Panel(computed, block) => {
                     computed.synchronize()?;
                     self.matrices[C].copy(download, &block, Direction::FromDevice)?;
                 }
-                Output::TileEnds => {
+                ToDownload::TileEnds => {
                     download.synchronize()?;
                     let _ = tile_ended.send(());
                 }
@@ -117,7 +117,7 @@ impl<'a> Pipeline<'a> {
 
 impl Feeder<'_> {
     fn feed(mut self, freed: Receiver<()>) -> Result<()> {
-        let Share { rows, tiling: Tiling { whole, tile, resident, .. }, .. } = self.pipeline.share;
+        let DeviceShare { rows, tiling: Tiling { whole, tile, resident, .. }, .. } = self.pipeline.share;
         let results = tiles(0..whole.n, tile.n)
             .flat_map(|columns| tiles(rows.clone(), tile.m).map(move |rows| [rows, columns.clone()]));
         for (index, result) in results.enumerate() {
@@ -128,13 +128,13 @@ impl Feeder<'_> {
             for depth in tiles(0..whole.k, tile.k) {
                 self.block(&result, depth)?;
             }
-            self.outputs.send(Output::TileEnds).map_err(|_| stopped())?;
+            self.outputs.send(ToDownload::TileEnds).map_err(|_| stopped())?;
         }
         Ok(())
     }
 
     /// Makes a tile the current one of its matrix. Returns whether it has yet to be uploaded.
-    fn claim(&mut self, matrix: usize, region: &Region) -> Result<bool> {
+    fn claim(&mut self, matrix: usize, region: &Rectangle) -> Result<bool> {
         let slots = &mut self.slots[matrix];
         let holds = |slot: &TileBuffer| slot.holds.as_ref() == Some(region);
         if slots.first().is_none_or(holds) {
@@ -150,8 +150,8 @@ impl Feeder<'_> {
     }
 
     /// Adds one tile of `a` times one of `b` to a tile of `c`, and sends that off if it is then complete.
-    fn block(&mut self, [rows, columns]: &Region, depth: Range<u64>) -> Result<()> {
-        let Share { tiling, streams: [compute, ..], .. } = self.pipeline.share;
+    fn block(&mut self, [rows, columns]: &Rectangle, depth: Range<u64>) -> Result<()> {
+        let DeviceShare { tiling, streams: [compute, ..], .. } = self.pipeline.share;
         let load_a = self.claim(A, &[rows.clone(), depth.clone()])?;
         let load_b = self.claim(B, &[depth.clone(), columns.clone()])?;
         let store = depth.end == tiling.whole.k && !tiling.resident[C];
@@ -185,7 +185,7 @@ impl Feeder<'_> {
                 self.upload(&[(load_a, A, [&panel, &rest])])?;
                 self.multiply(&panel, &rest, columns)?;
                 if store {
-                    let output = Output::Panel(compute.event()?, self.locate(C, [&panel, columns]));
+                    let output = ToDownload::Panel(compute.event()?, self.locate(C, [&panel, columns]));
                     self.outputs.send(output).map_err(|_| stopped())?;
                 }
             }
@@ -199,7 +199,7 @@ impl Feeder<'_> {
     }
 
     /// Where part of a matrix's current tile is on the device.
-    fn locate(&self, matrix: usize, [rows, columns]: [&Range<u64>; 2]) -> Block {
+    fn locate(&self, matrix: usize, [rows, columns]: [&Range<u64>; 2]) -> MatrixBlock {
         let (access, width) = (&self.pipeline.matrices[matrix], self.pipeline.dtype.size());
         let (base, pitch, top, left) = match self.slots[matrix].first() {
             Some(TileBuffer { address, stride, holds: Some([rows, columns]), .. }) => {
@@ -208,7 +208,7 @@ impl Feeder<'_> {
             _ => (access.address, access.pitch, 0, 0),
         };
         let address = base + (rows.start - top) * pitch + (columns.start - left) * width;
-        Block { rows: rows.clone(), bytes: columns.start * width..columns.end * width, address, pitch }
+        MatrixBlock { rows: rows.clone(), bytes: columns.start * width..columns.end * width, address, pitch }
     }
 
     /// Uploads those of the parts that are wanted, and waits for them.

@@ -142,12 +142,12 @@ impl Scheduler {
     }
 
     fn sponsors(&self, graph: &Graph, id: u64) -> Sponsors {
-        let Node { sponsor, lineage: Lineage { origin, elders }, .. } = &graph.nodes[&id];
+        let Node { sponsor, lineage: Lineage { origin, ancestors }, .. } = &graph.nodes[&id];
         // An origin that is itself asking for the cut is left out, or tasks that keep submitting more would keep that
         // cut waiting for ever.
         let origin = if origin == sponsor || self.gate.is_paused(*origin) { 0 } else { *origin };
-        let elder = elders.iter().find_map(|elder| graph.nodes.get(elder)?.placed);
-        [*sponsor, origin, elder.map_or(0, |(_, worker)| worker)]
+        let ancestor = ancestors.iter().find_map(|ancestor| graph.nodes.get(ancestor)?.placed);
+        [*sponsor, origin, ancestor.map_or(0, |(_, worker)| worker)]
     }
 
     fn lease(&self, request: &mut Request, sponsors: Sponsors) -> Result<Option<Token>> {

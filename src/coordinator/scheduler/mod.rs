@@ -18,8 +18,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use self::leasing::{HeldGroup, HeldTasks};
-use super::graph::{Graph, Lineage, Node, Terms};
-use super::placement::{Load, Placement, Rank};
+use super::graph::{Graph, Lineage, Node, TaskTerms};
+use super::placement::{Load, Rank, ReadyQueues};
 use super::task::Job;
 use crate::context::Reading;
 use crate::error::{Error, Result};
@@ -49,7 +49,7 @@ pub(crate) struct Scheduler {
 
 struct State {
     graph: Graph,
-    placement: Placement,
+    placement: ReadyQueues,
     /// Tasks that will not run, each with its error, or with none if a dependency failed.
     skipped: VecDeque<(u64, Option<Error>)>,
     /// Ready tasks that the gate holds, or whose scope is not on the device.
@@ -57,10 +57,10 @@ struct State {
     /// The task that each worker is running.
     running: HashMap<u64, u64>,
     /// For each worker, the lineage of what it submits: from its task's body, or from that task's future's callbacks.
-    lines: HashMap<u64, Lineage>,
+    lineages: HashMap<u64, Lineage>,
     spinning: usize,
     /// A worker has been woken or spawned, and has not come yet. There is one such at a time.
-    summoned: bool,
+    worker_requested: bool,
     closed: Option<Error>,
 }
 
@@ -73,7 +73,7 @@ enum Idle {
 }
 
 /// What a worker is to do about a task. Either way it then calls [`Scheduler::finish`].
-pub(crate) enum Step {
+pub(crate) enum TaskStep {
     /// Run the body under this lease, and [`Scheduler::end`] that.
     Run(Token),
     /// Fail it with this error, or with none because a dependency failed.
@@ -82,7 +82,7 @@ pub(crate) enum Step {
 
 pub(crate) struct Assignment {
     pub id: u64,
-    pub step: Step,
+    pub step: TaskStep,
     pub(super) job: Option<Arc<dyn Job>>,
 }
 
@@ -90,13 +90,13 @@ impl Scheduler {
     pub(super) fn new(gate: Arc<Gate>, pool: Arc<Pool>, spawn_worker: SpawnWorker) -> Arc<Scheduler> {
         let state = State {
             graph: Graph::default(),
-            placement: Placement::new(pool.inner().devices().len()),
+            placement: ReadyQueues::new(pool.inner().devices().len()),
             skipped: VecDeque::new(),
             held: HashMap::new(),
             running: HashMap::new(),
-            lines: HashMap::new(),
+            lineages: HashMap::new(),
             spinning: 0,
-            summoned: false,
+            worker_requested: false,
             closed: None,
         };
         let scheduler = Arc::new_cyclic(|this| Scheduler {
@@ -114,7 +114,7 @@ impl Scheduler {
         scheduler
     }
 
-    pub(super) fn check(&self, terms: &Terms) -> Result<()> {
+    pub(super) fn check(&self, terms: &TaskTerms) -> Result<()> {
         self.gate.check_not_closed()?;
         self.check_may_submit()?;
         let count = self.pool.inner().devices().len();
@@ -130,7 +130,7 @@ impl Scheduler {
     pub fn submit(
         &self,
         id: u64,
-        terms: Terms,
+        terms: TaskTerms,
         after: Option<&[u64]>,
         job: Option<Arc<dyn Job>>,
     ) -> Result<bool> {
@@ -178,7 +178,7 @@ impl Scheduler {
             self.nudges.fetch_add(1, Relaxed);
             return;
         }
-        if !std::mem::replace(&mut state.summoned, true) && !self.work_arrived.notify_one() {
+        if !std::mem::replace(&mut state.worker_requested, true) && !self.work_arrived.notify_one() {
             drop(state);
             self.this.upgrade().into_iter().for_each(&self.spawn_worker);
         }
@@ -186,7 +186,7 @@ impl Scheduler {
 
     /// Says that a worker that was spawned has started. It then calls [`Scheduler::next`].
     pub fn arrive(&self) {
-        self.state.lock().summoned = false;
+        self.state.lock().worker_requested = false;
     }
 
     /// Waits for something for the current caller to do. `None` tells it to end.
@@ -196,13 +196,13 @@ impl Scheduler {
             if let Some((id, error)) = state.skipped.pop_front() {
                 let job = state.assign(id);
                 self.dispatch(state);
-                return Some(Assignment { id, step: Step::Skip(error), job });
+                return Some(Assignment { id, step: TaskStep::Skip(error), job });
             }
             if let Some((id, device)) = state.placement.take(self.gate.poison()) {
                 if let Some(token) = self.lease_for(&mut state, id, device) {
                     let job = state.assign(id);
                     self.dispatch(state);
-                    return Some(Assignment { id, step: Step::Run(token), job });
+                    return Some(Assignment { id, step: TaskStep::Run(token), job });
                 }
             } else if idle == Idle::TimedOut {
                 state.skipped.shrink_to_fit();
@@ -211,14 +211,14 @@ impl Scheduler {
                 if self.work_arrived.wait_for(&mut state, LINGER).timed_out() {
                     idle = Idle::TimedOut;
                 } else {
-                    (idle, state.summoned) = (Idle::Fresh, false);
+                    (idle, state.worker_requested) = (Idle::Fresh, false);
                 }
             } else {
                 self.spin(&mut state);
                 idle = Idle::Spun;
             }
         }
-        state.lines.remove(&Caller::current().id);
+        state.lineages.remove(&Caller::current().id);
         None
     }
 
@@ -282,7 +282,7 @@ impl Scheduler {
         }
         ready.into_iter().for_each(|id| self.make_ready(&mut state, id));
         // A worker that was asked for may never have started, so let the dispatch below ask again.
-        state.summoned = false;
+        state.worker_requested = false;
         let still_held = !state.held.is_empty();
         self.dispatch(state);
         if still_held {
@@ -294,8 +294,8 @@ impl Scheduler {
         let mut state = self.state.lock();
         state.closed = Some(why.clone());
         let graph = std::mem::take(&mut state.graph);
-        state.placement = Placement::new(state.placement.loads.len());
-        (state.skipped, state.held, state.running, state.lines) = Default::default();
+        state.placement = ReadyQueues::new(state.placement.loads.len());
+        (state.skipped, state.held, state.running, state.lineages) = Default::default();
         drop(state);
         self.work_arrived.notify_all();
         graph.nodes.into_values().filter_map(|node| node.job).for_each(|job| job.abandon(&why));
@@ -333,17 +333,17 @@ impl State {
     /// Notes that the current caller has been given a task, and returns its job.
     fn assign(&mut self, id: u64) -> Option<Arc<dyn Job>> {
         let node = self.graph.node(id);
-        let mut line = node.lineage.clone();
-        line.elders.push(id);
-        self.lines.insert(Caller::current().id, line);
+        let mut lineage = node.lineage.clone();
+        lineage.ancestors.push(id);
+        self.lineages.insert(Caller::current().id, lineage);
         node.job.clone()
     }
 
     /// For a task that `submitter` adds now.
     fn lineage(&self, submitter: u64) -> Lineage {
         let fresh = || Lineage { origin: submitter, ..Lineage::default() };
-        let mut lineage = self.lines.get(&submitter).cloned().unwrap_or_else(fresh);
-        lineage.elders.retain(|elder| self.graph.nodes.contains_key(elder));
+        let mut lineage = self.lineages.get(&submitter).cloned().unwrap_or_else(fresh);
+        lineage.ancestors.retain(|ancestor| self.graph.nodes.contains_key(ancestor));
         lineage
     }
 

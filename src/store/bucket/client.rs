@@ -17,18 +17,18 @@ use tokio_stream::{Stream, StreamExt};
 use super::settings::{self, BULK, QUICK, connect};
 use crate::error::{Result, err};
 use crate::parallel;
-use crate::store::fs::{Failure, Outcome};
+use crate::store::fs::{IoFailure, IoResult};
 use crate::store::shard::Stamp;
-use crate::store::url::{Service, Url};
+use crate::store::url::{Provider, Url};
 
 /// Its threads only serve the sockets. Each request is polled, and so signed, by the thread that waits for it.
 static RUNTIME: OnceLock<tokio::runtime::Runtime> = OnceLock::new();
 
 /// By bucket, so that connections and credentials are kept from one save to the next.
-static CLIENTS: LazyLock<Mutex<HashMap<(Service, String), Client>>> = LazyLock::new(Mutex::default);
+static CLIENTS: LazyLock<Mutex<HashMap<(Provider, String), BucketClient>>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone)]
-pub(in crate::store) struct Client {
+pub(in crate::store) struct BucketClient {
     quick: Arc<dyn ObjectStore>,
     bulk: Arc<dyn ObjectStore>,
 }
@@ -39,11 +39,11 @@ pub(in crate::store) struct Listing {
     pub folders: Vec<String>,
 }
 
-pub(super) struct Body(Pin<Box<dyn Stream<Item = object_store::Result<Bytes>> + Send>>);
+pub(super) struct ResponseBody(Pin<Box<dyn Stream<Item = object_store::Result<Bytes>> + Send>>);
 
-impl Body {
+impl ResponseBody {
     /// A connection that breaks is resumed where it had got to.
-    pub fn next(&mut self, url: &Url) -> Outcome<Option<Bytes>> {
+    pub fn next(&mut self, url: &Url) -> IoResult<Option<Bytes>> {
         run("read", url, async |_| self.0.try_next().await)
     }
 }
@@ -53,19 +53,19 @@ impl Body {
 pub fn configure_bucket(location: &str, settings: &[(&str, &str)]) -> Result<()> {
     let url =
         Url::parse(location.as_ref())?.ok_or_else(|| err!(InvalidArgument, "{location:?} is no URL"))?;
-    let client = Client::new(&url, settings)?;
+    let client = BucketClient::new(&url, settings)?;
     CLIENTS.lock().insert((url.service, url.bucket), client);
     Ok(())
 }
 
-impl Client {
-    pub fn of(url: &Url) -> Result<Client> {
+impl BucketClient {
+    pub fn of(url: &Url) -> Result<BucketClient> {
         let (mut clients, name) = (CLIENTS.lock(), (url.service, url.bucket.clone()));
-        let client = clients.get(&name).cloned().map_or_else(|| Client::new(url, &[]), Ok)?;
+        let client = clients.get(&name).cloned().map_or_else(|| BucketClient::new(url, &[]), Ok)?;
         Ok(clients.entry(name).or_insert(client).clone())
     }
 
-    fn new(url: &Url, settings: &[(&str, &str)]) -> Result<Client> {
+    fn new(url: &Url, settings: &[(&str, &str)]) -> Result<BucketClient> {
         if RUNTIME.get().is_none() {
             let mut builder = tokio::runtime::Builder::new_multi_thread();
             builder.worker_threads(parallel::cores().min(8)).thread_name("ctxpool-network").enable_all();
@@ -87,25 +87,25 @@ impl Client {
             connect(url, &settings, patience)
                 .map_err(|cause| err!(Checkpoint, "cannot use {url}: {}", describe(&cause)))
         };
-        Ok(Client { quick: build(QUICK)?, bulk: build(BULK)? })
+        Ok(BucketClient { quick: build(QUICK)?, bulk: build(BULK)? })
     }
 
     /// A whole object, unless it is longer than `limit`.
-    pub fn get(&self, url: &Url, limit: u64) -> Outcome<(Bytes, UpdateVersion)> {
+    pub fn get(&self, url: &Url, limit: u64) -> IoResult<(Bytes, UpdateVersion)> {
         Self::get_by(&*self.quick, url, limit)
     }
 
     /// As [`get`](Self::get), with the longer timeouts that shards have.
-    pub fn get_large(&self, url: &Url, limit: u64) -> Outcome<(Bytes, UpdateVersion)> {
+    pub fn get_large(&self, url: &Url, limit: u64) -> IoResult<(Bytes, UpdateVersion)> {
         Self::get_by(&*self.bulk, url, limit)
     }
 
-    fn get_by(store: &dyn ObjectStore, url: &Url, limit: u64) -> Outcome<(Bytes, UpdateVersion)> {
+    fn get_by(store: &dyn ObjectStore, url: &Url, limit: u64) -> IoResult<(Bytes, UpdateVersion)> {
         let found = run("read", url, async |key| store.get(key).await)?;
         let version = UpdateVersion { e_tag: found.meta.e_tag.clone(), version: found.meta.version.clone() };
         if found.meta.size > limit {
             let why = format!("it is over the limit of {} for such a file", crate::error::Bytes(limit));
-            return Err(Failure::new("read", url.to_path(), io::Error::new(ErrorKind::InvalidData, why)));
+            return Err(IoFailure::new("read", url.to_path(), io::Error::new(ErrorKind::InvalidData, why)));
         }
         Ok((run("read", url, async |_| found.bytes().await)?, version))
     }
@@ -115,7 +115,7 @@ impl Client {
         url: &Url,
         range: Option<Range<u64>>,
         tag: Option<&str>,
-    ) -> Outcome<(Body, ObjectMeta)> {
+    ) -> IoResult<(ResponseBody, ObjectMeta)> {
         let options = GetOptions {
             range: range.map(Into::into),
             if_match: tag.map(Into::into),
@@ -123,25 +123,25 @@ impl Client {
         };
         let found = run("read", url, async |key| self.bulk.get_opts(key, options).await)?;
         let meta = found.meta.clone();
-        Ok((Body(found.into_stream()), meta))
+        Ok((ResponseBody(found.into_stream()), meta))
     }
 
-    pub(super) fn start_parts(&self, url: &Url) -> Outcome<Box<dyn MultipartUpload>> {
+    pub(super) fn start_parts(&self, url: &Url) -> IoResult<Box<dyn MultipartUpload>> {
         run("write", url, async |key| self.bulk.put_multipart(key).await)
     }
 
-    pub fn put(&self, url: &Url, data: Bytes) -> Outcome<Stamp> {
+    pub fn put(&self, url: &Url, data: Bytes) -> IoResult<Stamp> {
         let bytes = data.len() as u64;
         let put = run("write", url, async |key| self.bulk.put(key, data.into()).await)?;
         Ok(Stamp::of_object(bytes, put.e_tag.as_deref()))
     }
 
     /// A condition that does not hold is [`ErrorKind::AlreadyExists`].
-    pub fn put_if(&self, url: &Url, data: Vec<u8>, mode: PutMode) -> Outcome<UpdateVersion> {
+    pub fn put_if(&self, url: &Url, data: Vec<u8>, mode: PutMode) -> IoResult<UpdateVersion> {
         Ok(run("write", url, async |key| self.quick.put_opts(key, data.into(), mode.into()).await)?.into())
     }
 
-    pub fn list(&self, url: &Url) -> Outcome<Listing> {
+    pub fn list(&self, url: &Url) -> IoResult<Listing> {
         let list = || run("list", url, async |key| self.quick.list_with_delimiter(Some(key)).await);
         // The crate does not repeat a listing whose reply is cut off.
         let found = list()
@@ -154,7 +154,7 @@ impl Client {
         Ok(Listing { files: files.collect(), folders: found.common_prefixes.iter().map(name).collect() })
     }
 
-    pub fn delete(&self, urls: &[Url]) -> Outcome<()> {
+    pub fn delete(&self, urls: &[Url]) -> IoResult<()> {
         let Some(first) = urls.first() else { return Ok(()) };
         let keys: Vec<_> = urls.iter().map(|url| Ok(Key::parse(&url.key)?)).collect();
         run("delete", first, async |_| {
@@ -174,7 +174,7 @@ pub(super) fn run<T>(
     action: &'static str,
     url: &Url,
     request: impl AsyncFnOnce(&Key) -> object_store::Result<T>,
-) -> Outcome<T> {
+) -> IoResult<T> {
     use object_store::Error::*;
     let _context = RUNTIME.get().expect("it is made with the first client").enter();
     let request = async { request(&Key::parse(&url.key)?).await };
@@ -191,7 +191,7 @@ pub(super) fn run<T>(
             PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::PermissionDenied,
             _ => ErrorKind::Other,
         };
-        Failure::new(action, url.to_path(), io::Error::new(kind, describe(&error)))
+        IoFailure::new(action, url.to_path(), io::Error::new(kind, describe(&error)))
     })
 }
 

@@ -90,7 +90,7 @@ impl Bucket {
         if let Some(head) = self.read_head()? {
             return Ok(head);
         }
-        let is_over = |failure: crate::store::fs::Failure| failure.kind() == ErrorKind::InvalidData;
+        let is_over = |failure: crate::store::fs::IoFailure| failure.kind() == ErrorKind::InvalidData;
         let is_object = !self.url.key.is_empty() && self.client.get(&self.url, 0).is_err_and(is_over);
         ensure!(!is_object, Checkpoint, "{} is a file; name a checkpoint's directory", self.url);
         let found = self.client.list(&self.url)?;

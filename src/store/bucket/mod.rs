@@ -22,14 +22,16 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use client::Client;
+use client::BucketClient;
 use head::{Entry, Head};
 use transfer::Download;
 use writer::BucketWriter;
 
-use super::contract::{Committed, Held, Input, Shards, Sink, Store, Wait, Writer, no_such_generation};
+use super::contract::{
+    ByteSink, ByteSource, GenerationFiles, OpenGeneration, Shards, Store, Wait, Writer, no_such_generation,
+};
 use super::directory::{nothing_committed, remember_damage};
-use super::fs::{Access, Failure, Outcome};
+use super::fs::{Access, IoFailure, IoResult};
 use super::inspect::{Generation, summarise_or_blame};
 use super::manifest::{Id, MAX_MANIFEST_BYTES, Manifest};
 use super::shard::Stamp;
@@ -42,7 +44,7 @@ use crate::parallel;
 const OBJECTS: &str = "ctxpool-objects";
 
 /// Starts an object of that many bytes, which takes the place of any other of its name when it is closed.
-pub(crate) fn replace(url: &Url, bytes: u64) -> Result<Box<dyn Sink>> {
+pub(crate) fn replace(url: &Url, bytes: u64) -> Result<Box<dyn ByteSink>> {
     let is_ours = url.key.split('/').any(|step| step == OBJECTS || step == super::directory::HEAD);
     ensure!(
         !url.key.is_empty() && !is_ours,
@@ -54,20 +56,20 @@ pub(crate) fn replace(url: &Url, bytes: u64) -> Result<Box<dyn Sink>> {
 
 #[derive(Clone)]
 pub(super) struct Bucket {
-    client: Client,
+    client: BucketClient,
     url: Url,
 }
 
 impl Bucket {
     pub fn open(url: Url) -> Result<Bucket> {
-        Ok(Bucket { client: Client::of(&url)?, url })
+        Ok(Bucket { client: BucketClient::of(&url)?, url })
     }
 
     fn object(&self, name: &str) -> Url {
         self.url.join(OBJECTS).join(name)
     }
 
-    fn objects(&self) -> Outcome<HashMap<String, Stamp>> {
+    fn objects(&self) -> IoResult<HashMap<String, Stamp>> {
         Ok(self.client.list(&self.url.join(OBJECTS))?.files)
     }
 
@@ -100,14 +102,14 @@ impl Store for Bucket {
         Ok(found)
     }
 
-    fn hold(&self, wanted: Option<u64>) -> Result<Option<Held>> {
+    fn hold(&self, wanted: Option<u64>) -> Result<Option<OpenGeneration>> {
         let (head, root) = (self.head()?, self.url.to_path());
         let Some(newest) = head.generations.last().map(|newest| newest.number) else { return Ok(None) };
         let number = wanted.unwrap_or(newest);
         let index = head.index_of(number, &root)?;
         let files =
             Box::new(BucketGeneration { bucket: self.clone(), head, index, objects: OnceLock::new() });
-        Ok(Some(Held { path: root.clone(), root, number, was_newest: number == newest, files }))
+        Ok(Some(OpenGeneration { path: root.clone(), root, number, was_newest: number == newest, files }))
     }
 
     fn keep(&self, number: u64, kept: bool) -> Result<()> {
@@ -153,18 +155,18 @@ impl BucketGeneration {
         self.bucket.head().is_ok_and(|now| now.generations.iter().all(|it| it.id != self.entry().id))
     }
 
-    fn retired(&self) -> Failure {
+    fn retired(&self) -> IoFailure {
         let why =
             format!("generation {} was retired meanwhile; try again, or keep it first", self.entry().number);
-        Failure::new("read", self.bucket.url.to_path(), std::io::Error::other(why))
+        IoFailure::new("read", self.bucket.url.to_path(), std::io::Error::other(why))
     }
 
-    fn explain(&self, failure: Failure) -> Failure {
+    fn explain(&self, failure: IoFailure) -> IoFailure {
         if failure.kind() == ErrorKind::NotFound && self.is_retired() { self.retired() } else { failure }
     }
 }
 
-impl Committed for BucketGeneration {
+impl GenerationFiles for BucketGeneration {
     fn manifest(&self) -> Result<Manifest> {
         self.bucket
             .manifest(self.entry())?
@@ -193,16 +195,17 @@ impl Shards for BucketGeneration {
         self.bucket.object(file).to_path()
     }
 
-    fn stamp(&self, file: &str) -> Outcome<Stamp> {
+    fn stamp(&self, file: &str) -> IoResult<Stamp> {
         if self.objects.get().is_none() {
             let _ = self.objects.set(self.bucket.objects()?);
         }
         let found = self.objects.get().and_then(|objects| objects.get(file)).copied();
-        found
-            .ok_or_else(|| self.explain(Failure::new("find", self.path_of(file), ErrorKind::NotFound.into())))
+        found.ok_or_else(|| {
+            self.explain(IoFailure::new("find", self.path_of(file), ErrorKind::NotFound.into()))
+        })
     }
 
-    fn open(&self, file: &str) -> Outcome<(Box<dyn Input>, Stamp)> {
+    fn open(&self, file: &str) -> IoResult<(Box<dyn ByteSource>, Stamp)> {
         let download = Download::start(&self.bucket.client, self.bucket.object(file), None, None);
         let (download, stamp) = download.map_err(|failure| self.explain(failure))?;
         Ok((Box::new(download), stamp))

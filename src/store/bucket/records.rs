@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use object_store::PutMode;
 
-use super::client::Client;
+use super::client::BucketClient;
 use crate::error::{Result, err};
 use crate::store::fs::if_present;
 use crate::store::url::Url;
@@ -15,7 +15,7 @@ const TRIES: u32 = 7;
 
 /// The objects directly under a URL.
 pub(crate) struct Records {
-    client: Client,
+    client: BucketClient,
     folder: Url,
 }
 
@@ -23,7 +23,7 @@ impl Records {
     pub fn at(folder: &str) -> Result<Records> {
         let folder =
             Url::parse(folder.as_ref())?.ok_or_else(|| err!(InvalidArgument, "{folder:?} is no URL"))?;
-        Ok(Records { client: Client::of(&folder)?, folder })
+        Ok(Records { client: BucketClient::of(&folder)?, folder })
     }
 
     pub fn names(&self) -> Result<Vec<String>> {

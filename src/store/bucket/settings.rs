@@ -9,7 +9,7 @@ use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::{BackoffConfig, ObjectStore, RetryConfig};
 
 use crate::error::{Result, ensure};
-use crate::store::url::{Service, Url};
+use crate::store::url::{Provider, Url};
 
 /// How long one try may take, and how many may follow it. A small request fails promptly, and comes first, so that a
 /// wrong setting does too. A shard has time for a slow link.
@@ -17,11 +17,11 @@ pub(super) const QUICK: (Duration, usize) = (Duration::from_secs(10), 4);
 pub(super) const BULK: (Duration, usize) = (Duration::from_secs(120), 8);
 
 /// The service's variables, by their names in lower case. One that is empty is unset.
-pub(super) fn from_environment(service: Service) -> Result<Vec<(String, String)>> {
+pub(super) fn from_environment(service: Provider) -> Result<Vec<(String, String)>> {
     let prefixes: &[&str] = match service {
-        Service::S3 => &["AWS_"],
-        Service::Google => &["GOOGLE_"],
-        Service::Azure => &["AZURE_", "IDENTITY_ENDPOINT"],
+        Provider::S3 => &["AWS_"],
+        Provider::Google => &["GOOGLE_"],
+        Provider::Azure => &["AZURE_", "IDENTITY_ENDPOINT"],
     };
     let mut settings = Vec::new();
     for (name, value) in std::env::vars_os() {
@@ -89,8 +89,8 @@ pub(super) fn connect(
         }};
     }
     match url.service {
-        Service::S3 => build!(AmazonS3Builder, with_bucket_name),
-        Service::Google => build!(GoogleCloudStorageBuilder, with_bucket_name),
-        Service::Azure => build!(MicrosoftAzureBuilder, with_container_name),
+        Provider::S3 => build!(AmazonS3Builder, with_bucket_name),
+        Provider::Google => build!(GoogleCloudStorageBuilder, with_bucket_name),
+        Provider::Azure => build!(MicrosoftAzureBuilder, with_container_name),
     }
 }

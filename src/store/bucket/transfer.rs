@@ -8,10 +8,10 @@ use memmap2::{Advice, MmapMut};
 use object_store::WriteMultipart;
 use parking_lot::{Condvar, Mutex};
 
-use super::client::{Body, Client, run};
+use super::client::{BucketClient, ResponseBody, run};
 use crate::error::Result;
-use crate::store::contract::{Input, Sink};
-use crate::store::fs::{Failure, Outcome};
+use crate::store::contract::{ByteSink, ByteSource};
+use crate::store::fs::{IoFailure, IoResult};
 use crate::store::shard::Stamp;
 use crate::store::url::Url;
 
@@ -23,27 +23,27 @@ static UPLOAD_ENDED: Condvar = Condvar::new();
 
 /// An object that goes up in one request, which can be repeated, and which leaves nothing behind if it is cut off.
 pub(super) struct Upload {
-    client: Client,
+    client: BucketClient,
     url: Url,
     /// A mapping, since `malloc` would keep a freed shard's worth for each thread that has ever run.
     data: MmapMut,
     filled: usize,
-    _share: Share,
+    _permit: UploadPermit,
 }
 
 /// Bytes of [`UPLOAD_MEMORY`].
-struct Share(u64);
+struct UploadPermit(u64);
 
-impl Share {
-    fn wait_for(bytes: u64) -> Share {
+impl UploadPermit {
+    fn wait_for(bytes: u64) -> UploadPermit {
         let mut held = IN_UPLOADS.lock();
         UPLOAD_ENDED.wait_while(&mut held, |held| *held > 0 && *held + bytes > UPLOAD_MEMORY);
         *held += bytes;
-        Share(bytes)
+        UploadPermit(bytes)
     }
 }
 
-impl Drop for Share {
+impl Drop for UploadPermit {
     fn drop(&mut self) {
         *IN_UPLOADS.lock() -= self.0;
         UPLOAD_ENDED.notify_all();
@@ -52,21 +52,21 @@ impl Drop for Share {
 
 impl Upload {
     /// Waits until there is room for `bytes`, which is the most that it may be given.
-    pub fn new(client: &Client, url: Url, bytes: u64) -> Outcome<Upload> {
-        let _share = Share::wait_for(bytes);
+    pub fn new(client: &BucketClient, url: Url, bytes: u64) -> IoResult<Upload> {
+        let _permit = UploadPermit::wait_for(bytes);
         let data =
-            MmapMut::map_anon(bytes as usize).map_err(|it| Failure::new("write", url.to_path(), it))?;
+            MmapMut::map_anon(bytes as usize).map_err(|it| IoFailure::new("write", url.to_path(), it))?;
         let _ = data.advise(Advice::HugePage);
-        Ok(Upload { client: client.clone(), url, data, filled: 0, _share })
+        Ok(Upload { client: client.clone(), url, data, filled: 0, _permit })
     }
 }
 
-impl Sink for Upload {
+impl ByteSink for Upload {
     fn is_direct(&self) -> bool {
         false
     }
 
-    fn append(&mut self, data: &[u8]) -> Outcome<()> {
+    fn append(&mut self, data: &[u8]) -> IoResult<()> {
         self.data[self.filled..][..data.len()].copy_from_slice(data);
         self.filled += data.len();
         Ok(())
@@ -90,7 +90,8 @@ impl UploadInParts {
     pub fn start(url: Url, bytes: u64) -> Result<UploadInParts> {
         // S3 takes 10,000 parts at most.
         let part = (bytes / 9000).max(8 << 20);
-        let parts = WriteMultipart::new_with_chunk_size(Client::of(&url)?.start_parts(&url)?, part as usize);
+        let parts =
+            WriteMultipart::new_with_chunk_size(BucketClient::of(&url)?.start_parts(&url)?, part as usize);
         Ok(UploadInParts {
             url,
             parts: Some(parts),
@@ -100,12 +101,12 @@ impl UploadInParts {
     }
 }
 
-impl Sink for UploadInParts {
+impl ByteSink for UploadInParts {
     fn is_direct(&self) -> bool {
         false
     }
 
-    fn append(&mut self, data: &[u8]) -> Outcome<()> {
+    fn append(&mut self, data: &[u8]) -> IoResult<()> {
         let parts = self.parts.as_mut().expect("it is open");
         run("write", &self.url, async |_| {
             parts.wait_for_capacity(self.most_in_flight).await.map(|()| parts.write(data))
@@ -132,7 +133,7 @@ impl Drop for UploadInParts {
 /// An object, or a range of one, as it arrives.
 pub(in crate::store) struct Download {
     url: Url,
-    body: Body,
+    body: ResponseBody,
     /// What has arrived and not been read.
     waiting: Bytes,
     position: u64,
@@ -143,11 +144,11 @@ pub(in crate::store) struct Download {
 impl Download {
     /// With a `tag`, it fails unless the object still has that.
     pub fn start(
-        client: &Client,
+        client: &BucketClient,
         url: Url,
         range: Option<Range<u64>>,
         tag: Option<&str>,
-    ) -> Outcome<(Download, Stamp)> {
+    ) -> IoResult<(Download, Stamp)> {
         let position = range.as_ref().map_or(0, |range| range.start);
         let (body, found) = client.stream(&url, range, tag)?;
         let stamp = Stamp::of_object(found.size, found.e_tag.as_deref());
@@ -155,14 +156,14 @@ impl Download {
     }
 }
 
-impl Input for Download {
-    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> Outcome<()> {
+impl ByteSource for Download {
+    fn read(&mut self, into: &mut [u8], needed: usize, offset: u64) -> IoResult<()> {
         assert_eq!(offset, self.position, "a download is read in order");
         let mut into = &mut into[..needed];
         while !into.is_empty() {
             if self.waiting.is_empty() {
                 let cut_off = || {
-                    Failure::new("read", self.url.to_path(), io::Error::from(ErrorKind::ConnectionAborted))
+                    IoFailure::new("read", self.url.to_path(), io::Error::from(ErrorKind::ConnectionAborted))
                 };
                 self.waiting = self.body.next(&self.url)?.ok_or_else(cut_off)?;
             }

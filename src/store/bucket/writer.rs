@@ -8,19 +8,19 @@ use super::head::{Entry, Head, is_manifest_name};
 use super::transfer::Upload;
 use crate::error::{Result, ensure, err};
 use crate::parallel;
-use crate::store::contract::{Contents, Next, Sink, Writer};
+use crate::store::contract::{ByteSink, CommitContents, NextGeneration, Writer};
 use crate::store::directory::{DAMAGED, is_marked_damaged, is_shard_name, shard_name};
 use crate::store::fs::Access;
 use crate::store::io::Aligned;
 use crate::store::manifest::Id;
-use crate::store::retention::Spared;
-use crate::store::shard::{Stamp, Stored};
+use crate::store::retention::SparedGenerations;
+use crate::store::shard::{Stamp, StoredShard};
 
 pub(super) const SHARDS_IN_AN_EPOCH: usize = 1_000_000_000;
 
 pub(super) struct BucketWriter {
     bucket: Bucket,
-    next: Next,
+    next: NextGeneration,
     /// As this writer last read or wrote it.
     head: Head,
     /// What there was before it took its epoch, and the shards among that which are marked as damaged.
@@ -33,7 +33,8 @@ pub(super) struct BucketWriter {
 impl BucketWriter {
     pub fn open(bucket: Bucket, access: Access) -> Result<BucketWriter> {
         let (head, objects) = (bucket.head()?, bucket.objects()?);
-        let next = Next::after(head.generations.last().map(|it| it.number), bucket.url.to_path(), access)?;
+        let next =
+            NextGeneration::after(head.generations.last().map(|it| it.number), bucket.url.to_path(), access)?;
         let damaged =
             objects.keys().filter_map(|name| name.strip_prefix(DAMAGED)).map(str::to_owned).collect();
         Ok(BucketWriter { bucket, next, head, objects, damaged, committed: Vec::new() })
@@ -67,11 +68,11 @@ impl Writer for BucketWriter {
         true
     }
 
-    fn next(&self) -> &Next {
+    fn next(&self) -> &NextGeneration {
         &self.next
     }
 
-    fn next_mut(&mut self) -> &mut Next {
+    fn next_mut(&mut self) -> &mut NextGeneration {
         &mut self.next
     }
 
@@ -120,7 +121,7 @@ impl Writer for BucketWriter {
         Ok(())
     }
 
-    fn can_reuse(&self, base: u64, shard: &Stored) -> bool {
+    fn can_reuse(&self, base: u64, shard: &StoredShard) -> bool {
         // If that generation is still in the head, its shards are there, and only a writer that overtakes this one
         // could delete them.
         self.head.generations.binary_search_by_key(&base, |it| it.number).is_ok()
@@ -138,20 +139,24 @@ impl Writer for BucketWriter {
         shard_name(self.next.number, serial, self.next.compresses)
     }
 
-    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn Sink>> {
+    fn create(&self, file: &str, bytes: u64) -> Result<Box<dyn ByteSink>> {
         Ok(Box::new(Upload::new(&self.bucket.client, self.bucket.object(file), bytes)?))
     }
 
-    fn link(&self, _: u64, _: &Stored) -> bool {
+    fn link(&self, _: u64, _: &StoredShard) -> bool {
         true
     }
 
-    fn copy(&self, _: u64, shard: &Stored, _: &mut Aligned) -> Result<Stored> {
+    fn copy(&self, _: u64, shard: &StoredShard, _: &mut Aligned) -> Result<StoredShard> {
         Err(err!(Internal, "{} was to be copied, though a bucket links everything", shard.record.file))
     }
 
-    fn commit(&mut self, contents: &Contents<'_>, last_word: &dyn Fn() -> Result<()>) -> Result<PathBuf> {
-        let Next { number, id, compresses: compressed, .. } = self.next;
+    fn commit(
+        &mut self,
+        contents: &CommitContents<'_>,
+        last_word: &dyn Fn() -> Result<()>,
+    ) -> Result<PathBuf> {
+        let NextGeneration { number, id, compresses: compressed, .. } = self.next;
         let (epoch, writer, retain) = (self.head.epoch, self.head.writer, contents.manifest.retain);
         let entry = Entry { number, epoch, id, writer, kept: contents.keep, compressed, retain };
         contents.write_manifest(self, &entry.manifest_name())?;
@@ -175,7 +180,7 @@ impl Writer for BucketWriter {
         Ok(self.next.root.clone())
     }
 
-    fn retire(&self, _: usize, spared: &mut Spared) {
+    fn retire(&self, _: usize, spared: &mut SparedGenerations) {
         if let Err(error) = self.collect(&mut spared.shards) {
             log::warn!("{error}; the next checkpoint will try again to delete old objects");
         }

@@ -14,11 +14,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use source::{Version, source_of};
+use source::{FileVersion, source_of};
 
-use super::contract::Input;
-use super::fs::Failure;
-use super::safetensors::{self, Contents, MAX_HEADER_BYTES, Metadata, Tensor};
+use super::contract::ByteSource;
+use super::fs::IoFailure;
+use super::safetensors::{self, Header, MAX_HEADER_BYTES, Metadata, Tensor};
 use super::url::Url;
 use crate::error::{Detail, Error, Result, err};
 
@@ -32,7 +32,7 @@ pub(crate) struct ModelFile {
     pub tensors: Vec<(u64, Tensor)>,
     pub metadata: Metadata,
     path: PathBuf,
-    version: Box<dyn Version>,
+    version: Box<dyn FileVersion>,
 }
 
 impl Model {
@@ -80,7 +80,7 @@ impl ModelFile {
     fn open(path: PathBuf) -> Result<ModelFile> {
         let version = source_of(&path)?.open(&path)?;
         let bytes = version.identity().1.bytes();
-        let (mut end, Contents { tensors, metadata }) =
+        let (mut end, Header { tensors, metadata }) =
             safetensors::read(&path, &mut *version.input(0..bytes)?, bytes)?;
         let place = |tensor: Tensor| {
             end += tensor.bytes;
@@ -100,7 +100,7 @@ impl ModelFile {
         Ok(RangeReader { file: self, input, left: range })
     }
 
-    fn explain(&self, failure: Failure) -> Error {
+    fn explain(&self, failure: IoFailure) -> Error {
         if self.version.was_overwritten(true).unwrap_or(false) { self.changed() } else { failure.into() }
     }
 
@@ -121,7 +121,7 @@ impl ModelFile {
 /// Reads a range of a model's file. Only the last read checks that the file was not overwritten meanwhile.
 pub(crate) struct RangeReader<'a> {
     file: &'a ModelFile,
-    input: Box<dyn Input + 'a>,
+    input: Box<dyn ByteSource + 'a>,
     left: Range<u64>,
 }
 

@@ -3,23 +3,23 @@
 use std::ops::Range;
 use std::path::Path;
 
-use super::source::{Source, Version};
+use super::source::{FileVersion, ModelSource};
 use crate::error::{Result, ensure, err};
-use crate::store::bucket::client::Client;
+use crate::store::bucket::client::BucketClient;
 use crate::store::bucket::transfer::Download;
-use crate::store::contract::Input;
-use crate::store::fs::Outcome;
+use crate::store::contract::ByteSource;
+use crate::store::fs::IoResult;
 use crate::store::shard::Stamp;
 use crate::store::url::Url;
 
 pub(super) struct Objects;
 
-fn find(path: &Path) -> Result<(Client, Url)> {
+fn find(path: &Path) -> Result<(BucketClient, Url)> {
     let url = Url::parse(path)?.ok_or_else(|| err!(Checkpoint, "{path:?} is not in the model's bucket"))?;
-    Ok((Client::of(&url)?, url))
+    Ok((BucketClient::of(&url)?, url))
 }
 
-impl Source for Objects {
+impl ModelSource for Objects {
     /// A name with a file's extension is taken for a file, so that reading one needs no right to list the bucket.
     fn is_folder(&self, path: &Path) -> Result<bool> {
         let (_, url) = find(path)?;
@@ -38,7 +38,7 @@ impl Source for Objects {
         Ok(client.get(&url, limit)?.0.into())
     }
 
-    fn open(&self, path: &Path) -> Result<Box<dyn Version>> {
+    fn open(&self, path: &Path) -> Result<Box<dyn FileVersion>> {
         let (client, url) = find(path)?;
         let (download, stamp) = Download::start(&client, url.clone(), None, None)?;
         ensure!(
@@ -46,23 +46,23 @@ impl Source for Objects {
             Checkpoint,
             "the server gives {url} no ETag, by which to read one version of it"
         );
-        Ok(Box::new(Object { client, url, tag: download.tag, stamp }))
+        Ok(Box::new(OpenObject { client, url, tag: download.tag, stamp }))
     }
 }
 
-struct Object {
-    client: Client,
+struct OpenObject {
+    client: BucketClient,
     url: Url,
     tag: Option<String>,
     stamp: Stamp,
 }
 
-impl Version for Object {
+impl FileVersion for OpenObject {
     fn identity(&self) -> (u64, Stamp) {
         (0, self.stamp)
     }
 
-    fn input(&self, range: Range<u64>) -> Outcome<Box<dyn Input + '_>> {
+    fn input(&self, range: Range<u64>) -> IoResult<Box<dyn ByteSource + '_>> {
         let range = Some(range).filter(|range| !range.is_empty());
         Ok(Box::new(Download::start(&self.client, self.url.clone(), range, self.tag.as_deref())?.0))
     }

@@ -5,33 +5,33 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::error::Result;
-use crate::store::contract::Input;
-use crate::store::fs::{self, File, Links, Outcome};
+use crate::store::contract::ByteSource;
+use crate::store::fs::{self, File, IoResult, Links};
 use crate::store::io::read_bounded;
+use crate::store::local_path::check_is_local;
 use crate::store::shard::Stamp;
-use crate::store::typed::check_is_local;
 use crate::store::url::Url;
 
 /// Every path that it is given is under the one that it was made for.
-pub(super) trait Source {
+pub(super) trait ModelSource {
     fn is_folder(&self, path: &Path) -> Result<bool>;
     fn list(&self, folder: &Path) -> Result<Vec<String>>;
     /// A whole file, unless it is longer than `limit`.
     fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>>;
-    fn open(&self, path: &Path) -> Result<Box<dyn Version>>;
+    fn open(&self, path: &Path) -> Result<Box<dyn FileVersion>>;
 }
 
 /// One version of a file.
-pub(super) trait Version: Sync {
+pub(super) trait FileVersion: Sync {
     /// Its inode, or 0 for an object, and its stamp. Together they differ for any other version.
     fn identity(&self) -> (u64, Stamp);
-    fn input(&self, range: Range<u64>) -> Outcome<Box<dyn Input + '_>>;
+    fn input(&self, range: Range<u64>) -> IoResult<Box<dyn ByteSource + '_>>;
     /// Whether the file has been changed in place since it was opened. An object store is asked only if a read
     /// `has_failed`, since it refuses to serve another version.
     fn was_overwritten(&self, has_failed: bool) -> Result<bool>;
 }
 
-pub(super) fn source_of(path: &Path) -> Result<&'static dyn Source> {
+pub(super) fn source_of(path: &Path) -> Result<&'static dyn ModelSource> {
     match Url::parse(path)? {
         #[cfg(feature = "object-stores")]
         Some(_) => Ok(&super::objects::Objects),
@@ -41,7 +41,7 @@ pub(super) fn source_of(path: &Path) -> Result<&'static dyn Source> {
 
 struct Files;
 
-impl Source for Files {
+impl ModelSource for Files {
     fn is_folder(&self, path: &Path) -> Result<bool> {
         Ok(fs::is_dir(path)?)
     }
@@ -54,7 +54,7 @@ impl Source for Files {
         read_bounded(path, Links::Follow, limit)
     }
 
-    fn open(&self, path: &Path) -> Result<Box<dyn Version>> {
+    fn open(&self, path: &Path) -> Result<Box<dyn FileVersion>> {
         let (file, found) = File::open(path, Links::Follow)?;
         Ok(Box::new(OpenFile { file, inode: found.ino(), stamp: Stamp::of(&found) }))
     }
@@ -66,12 +66,12 @@ struct OpenFile {
     stamp: Stamp,
 }
 
-impl Version for OpenFile {
+impl FileVersion for OpenFile {
     fn identity(&self) -> (u64, Stamp) {
         (self.inode, self.stamp)
     }
 
-    fn input(&self, range: Range<u64>) -> Outcome<Box<dyn Input + '_>> {
+    fn input(&self, range: Range<u64>) -> IoResult<Box<dyn ByteSource + '_>> {
         Ok(crate::store::tmpfs::input(&self.file, range, false))
     }
 

@@ -162,7 +162,7 @@ fn retention_spares_what_is_kept_being_read_or_not_ours() {
     next();
     keep(root.path(), 1, true).unwrap();
     next();
-    let reading = Held::require(root.path(), Some(2)).unwrap();
+    let reading = OpenGeneration::require(root.path(), Some(2)).unwrap();
     next();
     let note = generation_path(root.path(), 3).join("notes.txt");
     fs::write(&note, "theirs").unwrap();
@@ -198,7 +198,7 @@ fn a_second_writer_is_refused_and_the_next_knows_the_newest_generation() {
     drop(first);
 
     save(root.path(), &[], &[("a", b"1")]).unwrap();
-    let id = Held::require(root.path(), None).unwrap().manifest().unwrap().id;
+    let id = OpenGeneration::require(root.path(), None).unwrap().manifest().unwrap().id;
     assert_eq!(open().unwrap().last_id().unwrap(), Some(id));
     assert_fails(read(&generation_path(root.path(), 1)), "name the directory above it");
 }

@@ -9,8 +9,8 @@ use tempfile::{TempDir, tempdir};
 
 use super::*;
 use crate::store::folder::GenerationFolder;
-use crate::store::frame::{Decoder, Encoder, HEAD, Head, MAX_DATA};
-use crate::store::io::{BLOCK, Output};
+use crate::store::frame::{Decoder, Encoder, FrameHead, HEAD, MAX_DATA};
+use crate::store::io::{BLOCK, FileSink};
 use crate::store::manifest::ShardRecord;
 use crate::store::shard::ShardWriter;
 
@@ -36,7 +36,7 @@ fn shard_of(parts: &[(usize, Vec<u8>)], piece: usize) -> (TempDir, ShardRecord) 
     let folder = root.path().join("gen-00000001");
     fs::create_dir(&folder).unwrap();
     let mut shard = ShardWriter::create(
-        |bytes| Ok(Box::new(Output::create(&folder.join(name), Access::Owner, bytes)?)),
+        |bytes| Ok(Box::new(FileSink::create(&folder.join(name), Access::Owner, bytes)?)),
         name,
         &[0; BLOCK],
         records.collect(),
@@ -125,7 +125,7 @@ fn with_checksum(mut frame: Vec<u8>) -> Vec<u8> {
 }
 
 fn decode(frame: &[u8]) -> Result<Vec<u8>, String> {
-    let head = Head::parse(frame.first_chunk().unwrap())?;
+    let head = FrameHead::parse(frame.first_chunk().unwrap())?;
     let mut data = vec![0; head.data_bytes];
     Decoder::new().decode(head, frame.get(..head.frame_bytes).ok_or("it is cut short")?, &mut data)?;
     Ok(data)

@@ -7,12 +7,12 @@ mod readers;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::contract::{Contents, Held, Writer};
+use super::contract::{CommitContents, OpenGeneration, Writer};
 use super::fs::Access;
 use super::io::Aligned;
 use super::manifest::{BufferRecord, DeviceRecord, Manifest, PartRecord, to_json};
 use super::safetensors::{Tensor, render};
-use super::shard::{ShardReader, Stored};
+use super::shard::{ShardReader, StoredShard};
 use super::sweep::Sweeper;
 use super::writer::FolderWriter;
 use crate::dtype::DType;
@@ -27,7 +27,7 @@ fn tensor(name: &str, bytes: usize) -> Tensor {
 }
 
 /// Commits the shards in `reused`, from the generation before, and a new shard for each of `fresh`.
-fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<Vec<Arc<Stored>>> {
+fn save(root: &Path, reused: &[Arc<StoredShard>], fresh: &[(&str, &[u8])]) -> Result<Vec<Arc<StoredShard>>> {
     let sweeper = Sweeper::default();
     let mut writer = FolderWriter::open(root, Access::Owner, &sweeper, |_| Ok(false))?;
     writer.begin(0)?;
@@ -66,7 +66,7 @@ fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<
         Manifest { id: writer.next.id, generation: writer.next.number, devices, ..Manifest::default() };
     let buffers = &to_json(&buffers.collect::<Vec<_>>());
     writer.commit(
-        &Contents { manifest: &manifest, buffers, shards: &shards, keep: false, retain: 2 },
+        &CommitContents { manifest: &manifest, buffers, shards: &shards, keep: false, retain: 2 },
         &|| Ok(()),
     )?;
     writer.retire(2, &mut Default::default());
@@ -76,7 +76,8 @@ fn save(root: &Path, reused: &[Arc<Stored>], fresh: &[(&str, &[u8])]) -> Result<
 
 /// The newest generation's number, and the data of each shard.
 fn read(root: &Path) -> Result<(u64, Vec<Vec<u8>>)> {
-    let (held, mut scratch, mut shards) = (Held::require(root, None)?, Aligned::default(), Vec::new());
+    let (held, mut scratch, mut shards) =
+        (OpenGeneration::require(root, None)?, Aligned::default(), Vec::new());
     for record in &held.manifest()?.shards {
         let mut data = Vec::new();
         ShardReader::open(&*held.files, record, &mut scratch)?.drain(&mut scratch, |piece| {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::memory::{Phase, Region, ResidencyStats, RoomRequests};
 
 #[derive(Default)]
-pub(super) struct Roster(Mutex<State>);
+pub(super) struct RegionIndex(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -39,7 +39,7 @@ impl State {
     }
 }
 
-impl Roster {
+impl RegionIndex {
     /// Returns the regions that have ended.
     pub fn follow(&self, requests: &RoomRequests) -> Vec<Arc<Region>> {
         let (mut state, mut ended) = (self.0.lock(), Vec::new());

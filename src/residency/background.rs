@@ -16,19 +16,19 @@ type Finish = Box<dyn FnOnce(Result<()>) + Send>;
 /// Completes a future when its request has a verdict. It is that request's waker, so the queue keeps it alive until
 /// then.
 #[derive(Default)]
-struct Errand(Mutex<Option<(RoomRequest, Finish)>>);
+struct BackgroundRequest(Mutex<Option<(RoomRequest, Finish)>>);
 
-impl Wake for Errand {
+impl Wake for BackgroundRequest {
     fn wake(self: Arc<Self>) {
-        let mut errand = self.0.lock();
-        let outcome = match errand.as_ref().map(|(request, _)| request.verdict()) {
+        let mut background = self.0.lock();
+        let outcome = match background.as_ref().map(|(request, _)| request.verdict()) {
             Some(Verdict::Met) => Ok(()),
             // The error loses its detail, or a retry loop around the caller would take it for a shortage of its own.
             Some(Verdict::Failed(error)) => Err(Error::new(error.kind(), error.to_string())),
             _ => return,
         };
-        let ended = errand.take();
-        drop(errand);
+        let ended = background.take();
+        drop(background);
         if let Some((request, finish)) = ended {
             drop(request);
             finish(outcome);
@@ -64,9 +64,9 @@ impl RegionPager {
             impatient,
             ..RequestTerms::new(Need { regions, room: None }, goal, shared.limits.wait())
         };
-        let errand = Arc::<Errand>::default();
-        let mut slot = errand.0.lock();
-        *slot = Some((shared.requests.submit(terms, errand.clone().into()), Box::new(finish)));
+        let background = Arc::<BackgroundRequest>::default();
+        let mut slot = background.0.lock();
+        *slot = Some((shared.requests.submit(terms, background.clone().into()), Box::new(finish)));
         Ok(completion)
     }
 }
