@@ -1,7 +1,45 @@
 //! Pooled CUDA contexts, shared library handles and GPU checkpoints.
 //!
-//! Start from a [`Runtime`]. Its [`Device`]s allocate [`Buffer`]s, its [`Pool`]s lend the [`Context`]s that work on
-//! them, and each [`Scope`] of it is checkpointed and restored on its own. With no GPU, all of it runs on the CPU.
+//! ctxpool shares GPUs between a program's threads, keeps more models ready than fit on the device, saves device memory
+//! so that a killed job can carry on, and gives the GPU back when it is idle. It is no tensor library. With no GPU it
+//! runs on the CPU, except for [`Kernel`]s.
+//!
+//! ```
+//! use ctxpool::{DType, Owner, Runtime};
+//! # let temporary = tempfile::tempdir().unwrap();
+//! # let directory = temporary.path();
+//!
+//! let gpu = Runtime::open()?;
+//! let pool = gpu.limited_pool(8, 8)?;
+//! let weights = gpu.allocate("weights", 0, DType::F32, &[2, 2])?;
+//!
+//! let ctx = pool.acquire(&Owner::this_thread())?;
+//! ctx.upload(&weights, &[1.0f32, 2.0, 3.0, 4.0])?;
+//! drop(ctx);
+//!
+//! gpu.checkpoint(directory)?;
+//! # Ok::<(), ctxpool::Error>(())
+//! ```
+//!
+//! # The API by task
+//!
+//! A [`Runtime`] is also the root [`Scope`], so it has all of that type's methods.
+//!
+//! | To | Start from | See also |
+//! |---|---|---|
+//! | Open the devices | [`Runtime::open`], [`Runtime::builder`] | [`Device`], [`Backend`] |
+//! | Share a GPU between threads | [`Runtime::limited_pool`], [`Pool::acquire`] | [`Lease`], [`Owner`], [`PoolOptions`] |
+//! | Hold data on a device | [`Scope::allocate`], [`Context::upload`] | [`Buffer`], [`PinnedBuffer`], [`DType`] |
+//! | Load or write safetensors | [`Scope::load`], [`Scope::export`] | [`checkpoint::LoadOptions`] |
+//! | Compute | [`Context::blas`], [`Context::solver`], [`Runtime::load_kernel`] | [`Launch`], [`Completion`] |
+//! | Repeat a sequence of calls cheaply | [`Runtime::record`], [`Context::run`] | [`Recording`] |
+//! | Serve more models than fit | [`ScopeOptions::evictable`], [`AcquireOptions::scope`] | [`Residency`] |
+//! | Survive preemption | [`Scope::checkpoint`], [`Scope::restore_if_present`] | [`Scope::checkpoint_on_sigterm`], [`checkpoint`] |
+//! | Give the GPU back when idle | [`Builder::suspend_when_idle`], [`Runtime::suspend`] | [`checkpoint::SuspendLevel`] |
+//! | Use several GPUs | [`Runtime::coordinator`] | [`Task`], [`Splitter`], [`PeerAccess`] |
+//! | Work with another CUDA library | [`Context::interop`], [`Scope::allocator`] | [`Buffer::retain`] |
+//! | Watch a running process | [`Runtime::health`], [`Pool::stats`] | `Runtime::serve`, with the feature `grpc` |
+//! | Handle a failure | [`Error::kind`] | [`ErrorKind`] |
 
 #![deny(unsafe_code)]
 // Some hooks serve the JVM alone. The linters run with every feature, and so still find dead code.
