@@ -37,7 +37,12 @@ impl Mapping {
         let whole = MmapMut::map_anon(length as usize)
             .map_err(|cause| err!(OutOfMemory, "cannot map {} of host memory: {cause}", Bytes(bytes)))?;
         let usable = Span { address: (whole.as_ptr() as u64).next_multiple_of(alignment), bytes };
-        let _ = whole.advise(Advice::HugePage);
+        // Only the usable part, or its last few pages could take a whole huge one.
+        let _ = whole.advise_range(
+            Advice::HugePage,
+            usable.address as usize - whole.as_ptr().addr(),
+            bytes as usize,
+        );
         let mapping = Mapping { whole: whole.into(), usable };
         mapping.touch()?;
         Ok(mapping)
