@@ -185,8 +185,8 @@ impl Layout {
         bytes
     }
 
-    /// The layout of a generation that was just verified, so that the next save can link to it. It knows no
-    /// addresses until it is given a list of buffers. Shards that this code would not have cut the same way are left out.
+    /// The layout of a generation that was just verified, so that the next save can link to it. It knows no addresses
+    /// until it is given a list of buffers. Shards that this code would not have cut the same way are left out.
     pub fn adopt(manifest: Manifest, stamps: Vec<Stamp>) -> Layout {
         let buffers: Vec<Arc<BufferRecord>> = manifest.buffers.into_iter().map(Arc::new).collect();
         let slots = manifest.shards.into_iter().zip(stamps).filter_map(|(record, stamp)| {

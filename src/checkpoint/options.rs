@@ -190,8 +190,8 @@ impl CheckpointOptions {
         Self { compress, ..self }
     }
 
-    /// Whether only their owner can read the files, as by default, or whoever the umask allows. By default an export that
-    /// replaces a file keeps its permissions.
+    /// Whether only their owner can read the files, as by default, or whoever the umask allows. By default an export
+    /// that replaces a file keeps its permissions.
     pub fn owner_only(self, owner_only: bool) -> Self {
         Self { owner_only: Some(owner_only), ..self }
     }

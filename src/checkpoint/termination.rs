@@ -192,8 +192,9 @@ impl Engine {
         scopes.iter().filter_map(|scope| scope.await_final()?.err()).collect()
     }
 
-    /// As the process ends: waits for the asynchronous checkpoints, and returns the losses. The wait is a little shorter
-    /// than the cut timeout, whose default is Kubernetes' grace period, so that the report comes before SIGKILL.
+    /// As the process ends: waits for the asynchronous checkpoints, and returns the losses. The wait is a little
+    /// shorter than the cut timeout, whose default is Kubernetes' grace period, so that the report comes before
+    /// SIGKILL.
     pub fn await_writes(&self) -> Vec<Error> {
         let limit = LONGEST.min(self.timeout(&OperationControl::default())) * 5 / 6;
         let (deadline, mut writes) = (Instant::now() + limit, self.writes.lock().clone());

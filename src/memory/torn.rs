@@ -26,7 +26,8 @@ impl TornScopes {
         self.0.lock().entry(prefix.clone()).and_modify(|earlier| *earlier = by.max(*earlier)).or_insert(by);
     }
 
-    /// Marks what a lease could write. A scope that has closed is left out, or its mark would pass to the next of its name.
+    /// Marks what a lease could write. A scope that has closed is left out, or its mark would pass to the next of its
+    /// name.
     pub fn mark_leased(&self, named: Option<&ScopeSet>) {
         let mut torn = self.0.lock();
         match named.filter(|set| set.touch != Touch::Everything) {

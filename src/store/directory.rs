@@ -87,7 +87,8 @@ pub(super) fn committed(root: &Path) -> Result<Vec<u64>> {
     Ok(numbers)
 }
 
-/// Catches a path that goes one level too deep, or holds a bucket's layout, and would otherwise pass for an empty directory.
+/// Catches a path that goes one level too deep, or holds a bucket's layout, and would otherwise pass for an empty
+/// directory.
 pub(super) fn check_not_a_generation(path: &Path, names: &[String]) -> Result<()> {
     ensure!(
         !names.iter().any(|name| name == HEAD),

@@ -199,8 +199,8 @@ fn element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
     Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0)
 }
 
-/// A server's reply may echo the request, session token and all, and a URL's query may be a signature. So of a reply only
-/// the code and the message are kept, and of a URL only the host.
+/// A server's reply may echo the request, session token and all, and a URL's query may be a signature. So of a reply
+/// only the code and the message are kept, and of a URL only the host.
 fn describe(error: &object_store::Error) -> String {
     let text = error.to_string();
     if let Some(code) = element(&text, "Code") {

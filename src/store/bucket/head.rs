@@ -122,8 +122,9 @@ impl Bucket {
         Ok(Some(Head { version: Some(version), ..head }))
     }
 
-    /// Changes the head, and returns it as it then is. `edit` says whether it had anything to change. It is called again
-    /// after any failure, with the head as it is by then, which may already hold its change if only the reply was lost.
+    /// Changes the head, and returns it as it then is. `edit` says whether it had anything to change. It is called
+    /// again after any failure, with the head as it is by then, which may already hold its change if only the reply was
+    /// lost.
     pub(super) fn swap(&self, mut head: Head, edit: impl Fn(&mut Head) -> Result<bool>) -> Result<Head> {
         let mut last_failure = None;
         for tries in 0.. {
