@@ -5,11 +5,7 @@ val tests = the<SourceSetContainer>()["test"]
 tests.java.srcDir("src/example/java")
 
 tasks.register<JavaExec>("example") {
-    group = "application"
     description = "Runs the module's example. Arguments go in --args."
-    dependsOn(":cargoBuild")
     classpath = tests.runtimeClasspath
     workingDir = rootDir
-    systemProperty("java.library.path", rootDir.resolve("build/native/development"))
-    jvmArgs("--enable-native-access=ALL-UNNAMED")
 }

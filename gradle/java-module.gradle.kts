@@ -1,4 +1,10 @@
 // What every Java module shares: the compiler and its checks, the test tasks, and the ways to run it outside Gradle.
+//
+// Before it applies this, a module may say what its framework needs, in tests, examples and bundles alike:
+//
+//   extra["runEnvironment"]  a map of environment variables
+//   extra["runFlags"]        a list of JVM flags
+//   extra["checkJni"]        false, to test without -Xcheck:jni
 
 val libs = the<VersionCatalogsExtension>().named("libs")
 val toolchains = the<JavaToolchainService>()
@@ -70,17 +76,35 @@ tasks.withType<JavaCompile>().configureEach {
         } + listOf("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 }
 
-tasks.withType<Test>().configureEach {
+val runEnvironment = (findProperty("runEnvironment") as Map<*, *>?).orEmpty().entries.associate { "${it.key}" to "${it.value}" }
+val runFlags = listOf("--enable-native-access=ALL-UNNAMED") + (findProperty("runFlags") as List<*>?).orEmpty().map { "$it" }
+
+// Without keys and an endpoint, a URL would send a test to a cloud's metadata service.
+val testEnvironment =
+    mapOf("AWS_ENDPOINT_URL" to "http://127.0.0.1:1", "AWS_ACCESS_KEY_ID" to "none", "AWS_SECRET_ACCESS_KEY" to "none")
+val testFlags = listOfNotNull("-Xmx3g", "-Xcheck:jni".takeIf { findProperty("checkJni") != false })
+
+fun <T> T.useRunSettings() where T : Task, T : JavaForkOptions {
     dependsOn(":cargoBuild")
+    systemProperty("java.library.path", rootDir.resolve("build/native/development"))
+    environment(runEnvironment)
+    jvmArgs(runFlags)
+}
+
+tasks.withType<JavaExec>().configureEach {
+    group = "application"
+    useRunSettings()
+}
+
+tasks.withType<Test>().configureEach {
+    group = "verification"
+    useRunSettings()
     doNotTrackState("The outcome depends on the device and on the scheduling of threads")
 
-    maxHeapSize = "3g"
+    testClassesDirs = sourceSets["test"].output.classesDirs
     environment("CTXPOOL_BACKEND", providers.environmentVariable("CTXPOOL_BACKEND").getOrElse("host"))
-    // Without keys and an endpoint, a URL would send a test to a cloud's metadata service.
-    environment("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
-    listOf("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY").forEach { environment(it, "none") }
-    systemProperty("java.library.path", rootDir.resolve("build/native/development"))
-    jvmArgs("-Xcheck:jni", "--enable-native-access=ALL-UNNAMED")
+    environment(testEnvironment)
+    jvmArgs(testFlags)
 
     testLogging {
         events("failed", "skipped")
@@ -110,9 +134,7 @@ tasks.named<Test>("test") { useJUnitPlatform { excludeTags("soak", "virtual-thre
 
 fun registerTaggedTest(name: String, tags: String) =
     tasks.register<Test>(name) {
-        group = "verification"
         description = "Runs the tests tagged '$tags' on JDK $newestJdk."
-        testClassesDirs = sourceSets["test"].output.classesDirs
         classpath = sourceSets["test"].runtimeClasspath
         javaLauncher.set(launcher(newestJdk))
         useJUnitPlatform { includeTags(tags) }
@@ -135,8 +157,21 @@ val testJar =
         from(sourceSets["test"].output)
     }
 
+val writeSettings =
+    tasks.register("writeSettings") {
+        description = "Writes the settings above to build/settings.sh, for scripts. The build folder becomes their \$home."
+        val folder = layout.buildDirectory.get().asFile
+        fun quote(word: Any) = "'$word'".replace("$folder/", "'\"\$home\"'/")
+        val lines =
+            runEnvironment.entries.map { "export ${quote(it)}\n" } +
+                mapOf("run_flags" to runFlags, "test_flags" to testFlags, "test_environment" to testEnvironment.entries)
+                    .map { (name, words) -> words.joinToString(" ", "$name=(", ")\n", transform = ::quote) }
+        doLast { folder.apply { mkdirs() }.resolve("settings.sh").writeText(lines.joinToString("")) }
+    }
+
 tasks.register<Sync>("bundleJars") {
     description = "Gathers every jar that the module and its tests need on a host without Gradle."
+    dependsOn(writeSettings)
     from(tasks.named("jar"), testJar, configurations["testRuntimeClasspath"], junitConsole)
     into(layout.buildDirectory.dir("bundle"))
     duplicatesStrategy = DuplicatesStrategy.EXCLUDE

@@ -1,5 +1,17 @@
 plugins { `java-library` }
 
+// Offline, DJL downloads no engine and sends no telemetry. It unpacks the engine from the jars below.
+extra["runEnvironment"] =
+    mapOf(
+        "DJL_OFFLINE" to "true",
+        "OPT_OUT_TRACKING" to "true",
+        "DJL_CACHE_DIR" to layout.buildDirectory.dir("djl-cache").get(),
+        "OMP_NUM_THREADS" to "1",
+    )
+
+// The engine's own JNI code draws warnings as it loads, and this module has none.
+extra["checkJni"] = false
+
 apply(from = rootProject.file("gradle/java-module.gradle.kts"))
 
 apply(from = rootProject.file("gradle/example.gradle.kts"))
@@ -25,9 +37,7 @@ tasks.named<Sync>("bundleJars") { exclude("pytorch-native-*", "pytorch-jni-*") }
 
 val otherEngineTest =
     tasks.register<Test>("otherEngineTest") {
-        group = "verification"
         description = "Runs the tests of copies and of the listener on MXNet, with no PyTorch on the class path."
-        testClassesDirs = sourceSets["test"].output.classesDirs
         classpath = sourceSets["test"].runtimeClasspath.filter { !it.name.startsWith("pytorch-") } + mxnet
         useJUnitPlatform()
         include("**/DjlBuffersTest.class", "**/CheckpointListenerTest.class")
@@ -36,34 +46,10 @@ val otherEngineTest =
 
 tasks.named("check") { dependsOn(otherEngineTest) }
 
-// Offline, DJL downloads no engine and sends no telemetry. It unpacks the engine from the jars above.
-val djlEnvironment =
-    mapOf(
-        "DJL_OFFLINE" to "true",
-        "OPT_OUT_TRACKING" to "true",
-        "DJL_CACHE_DIR" to layout.buildDirectory.dir("djl-cache").get().asFile.path,
-        "OMP_NUM_THREADS" to "1",
-    )
-
-tasks.withType<Test>().configureEach {
-    environment(djlEnvironment)
-    // The engine's own JNI code draws warnings as it loads, and this module has none.
-    jvmArgs = jvmArgs - "-Xcheck:jni"
-}
-
-tasks.named<JavaExec>("example") {
-    mainClass = "io.ctxpool.djl.example.Rings"
-    environment(djlEnvironment)
-}
+tasks.named<JavaExec>("example") { mainClass = "io.ctxpool.djl.example.Rings" }
 
 tasks.register<JavaExec>("benchmark") {
-    val example = tasks.named<JavaExec>("example").get()
-    group = "application"
     description = "Times a training step and a checkpoint against plain DJL. Arguments go in --args."
-    dependsOn(":cargoBuild")
     mainClass = "io.ctxpool.djl.bench.TrainingBenchmark"
-    classpath = example.classpath
-    systemProperties(example.systemProperties)
-    jvmArgs("--enable-native-access=ALL-UNNAMED")
-    environment(djlEnvironment)
+    classpath = sourceSets["test"].runtimeClasspath
 }

@@ -1,5 +1,18 @@
 plugins { `java-library` }
 
+// Neither ONNX Runtime nor DJL's tokenizers download or report anything.
+extra["runEnvironment"] =
+    mapOf(
+        "ORT_DISABLE_TELEMETRY" to "1",
+        "DJL_OFFLINE" to "true",
+        "OPT_OUT_TRACKING" to "true",
+        "DJL_CACHE_DIR" to layout.buildDirectory.dir("djl-cache").get(),
+        "RUST_FLAVOR" to "cpu",
+    )
+
+// Those libraries' own JNI code draws warnings.
+extra["checkJni"] = false
+
 apply(from = rootProject.file("gradle/java-module.gradle.kts"))
 
 apply(from = rootProject.file("gradle/example.gradle.kts"))
@@ -32,29 +45,14 @@ val downloadModels =
         commandLine(rootProject.file("scripts/models.sh"), models)
     }
 
-// Nothing is downloaded or reported while the tests run.
-val offline =
-    mapOf(
-        "ORT_DISABLE_TELEMETRY" to "1",
-        "DJL_OFFLINE" to "true",
-        "OPT_OUT_TRACKING" to "true",
-        "DJL_CACHE_DIR" to layout.buildDirectory.dir("djl-cache").get().asFile.path,
-        "RUST_FLAVOR" to "cpu",
-    )
-
 tasks.withType<Test>().configureEach {
     dependsOn(downloadModels)
-    environment(offline)
     systemProperty("models", models)
-    // The libraries' own JNI code draws warnings.
-    jvmArgs = jvmArgs - "-Xcheck:jni"
 }
 
 val oldestTest =
     tasks.register<Test>("oldestTest") {
-        group = "verification"
         description = "Runs the tests on the oldest ONNX Runtime that the module claims."
-        testClassesDirs = sourceSets["test"].output.classesDirs
         classpath = sourceSets["test"].runtimeClasspath + oldest
         useJUnitPlatform { excludeTags("virtual-threads") }
     }
@@ -66,13 +64,9 @@ listOf("test", "virtualThreadTest").forEach { tasks.named<Test>(it) { classpath 
 tasks.named<Sync>("bundleJars") { from(gpuJar) }
 
 tasks.register<JavaExec>("benchmark") {
-    group = "application"
     description = "Measures the module beside a stock session, on the CPU. Its parts go in --args."
-    dependsOn(":cargoBuild")
     mainClass = "io.ctxpool.onnxruntime.Benchmark"
     classpath = sourceSets["test"].runtimeClasspath + newest
-    environment(offline)
-    systemProperty("java.library.path", rootDir.resolve("build/native/development"))
     systemProperties(providers.systemPropertiesPrefixedBy("bench.").get())
 }
 
@@ -80,6 +74,5 @@ tasks.named<JavaExec>("example") {
     dependsOn(downloadModels)
     mainClass = "io.ctxpool.onnxruntime.example.Search"
     classpath += newest
-    environment(offline)
     systemProperty("models", models)
 }

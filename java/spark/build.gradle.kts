@@ -2,6 +2,21 @@ import java.nio.file.Files
 
 plugins { `java-library` }
 
+extra["runEnvironment"] =
+    mapOf("SPARK_SCALA_VERSION" to "2.13", "SPARK_LOCAL_IP" to "127.0.0.1", "SPARK_LOCAL_HOSTNAME" to "127.0.0.1")
+
+val openedBySparkSubmit = listOf("java.lang", "java.lang.invoke", "java.io", "java.net", "java.nio", "java.util", "sun.nio.ch")
+
+extra["runFlags"] =
+    openedBySparkSubmit.map { "--add-opens=java.base/$it=ALL-UNNAMED" } +
+        listOf(
+            "-XX:TieredStopAtLevel=1",
+            "-XX:+UseSerialGC",
+            "-Djunit.jupiter.testclass.order.default=org.junit.jupiter.api.ClassOrderer\$OrderAnnotation",
+            // -Xcheck:jni objects to zstd-jni, which Spark would use here.
+            "-Dspark.shuffle.mapStatus.compression.codec=lzf",
+        )
+
 apply(from = rootProject.file("gradle/java-module.gradle.kts"))
 
 val example = sourceSets.create("example")
@@ -40,21 +55,6 @@ tasks.named<JavaCompile>("compileExampleJava") {
     options.compilerArgs = tasks.compileJava.get().options.compilerArgs.toMutableList()
 }
 
-// What spark-submit would open.
-val sparkFlags =
-    listOf("java.lang", "java.lang.invoke", "java.io", "java.net", "java.nio", "java.util", "sun.nio.ch")
-        .map { "--add-opens=java.base/$it=ALL-UNNAMED" } + "--enable-native-access=ALL-UNNAMED"
-
-val testFlags =
-    sparkFlags +
-        listOf(
-            "-XX:TieredStopAtLevel=1",
-            "-XX:+UseSerialGC",
-            "-Djunit.jupiter.testclass.order.default=org.junit.jupiter.api.ClassOrderer\$OrderAnnotation",
-            // -Xcheck:jni objects to zstd-jni, which Spark would use here.
-            "-Dspark.shuffle.mapStatus.compression.codec=lzf",
-        )
-
 val exampleJar =
     tasks.register<Jar>("exampleJar") {
         description = "Packs the example and its data, for spark-submit."
@@ -68,24 +68,18 @@ val exampleJar =
 
 tasks.register<JavaExec>("example") {
     description = "Trains the digits classifier on a Spark in this JVM. Takes --args=DIRECTORY."
-    dependsOn(":cargoBuild")
     classpath = example.runtimeClasspath + spark4
     mainClass = "io.ctxpool.examples.spark.SparkTraining"
     args(layout.buildDirectory.dir("digits-checkpoint").get())
-    jvmArgs(sparkFlags)
-    systemProperty("java.library.path", rootDir.resolve("build/native/development"))
     systemProperty("log4j2.configurationFile", file("src/example/log4j2.properties"))
     systemProperty("spark.master", "local[4]")
     systemProperty("spark.ui.enabled", false)
-    environment("SPARK_LOCAL_IP", "127.0.0.1")
 }
 
-fun Test.runOn(spark: Configuration, scala: String) {
-    val tests = sourceSets.test.get()
+fun Test.runOn(spark: Configuration) {
     val libraries = configurations.testRuntimeClasspath.get()
     val home = layout.buildDirectory.dir("spark-home/$name").get().asFile
-    testClassesDirs = tests.output.classesDirs
-    classpath = tests.runtimeClasspath + spark
+    classpath = sourceSets["test"].runtimeClasspath + spark
 
     // Executors have Spark and JUnit installed, and fetch this project's jars as from --jars.
     val installed = spark + libraries.filter { !it.name.startsWith("ctxpool") }
@@ -101,24 +95,16 @@ fun Test.runOn(spark: Configuration, scala: String) {
             Files.createSymbolicLink(home.resolve("jars/${it.name}").toPath(), it.toPath())
         }
     }
-
-    jvmArgs(testFlags)
     environment("SPARK_HOME", home)
-    environment("SPARK_SCALA_VERSION", scala)
-    environment("SPARK_LOCAL_IP", "127.0.0.1")
-    environment("SPARK_LOCAL_HOSTNAME", "127.0.0.1")
 }
 
-tasks.test { runOn(spark4, "2.13") }
+tasks.test { runOn(spark4) }
 
 tasks.register<Test>("spark3Test") {
-    group = "verification"
     description = "Runs the same classes and tests on Spark 3.5 and Scala 2.12."
     useJUnitPlatform()
-    runOn(spark3, "2.12")
+    runOn(spark3)
+    environment("SPARK_SCALA_VERSION", "2.12")
 }
 
-tasks.named<Sync>("bundleJars") {
-    from(exampleJar, spark4)
-    from(resources.text.fromString(testFlags.joinToString("\n"))) { rename { "test.flags" } }
-}
+tasks.named<Sync>("bundleJars") { from(exampleJar, spark4) }

@@ -1,34 +1,27 @@
 #!/usr/bin/env bash
-# `./run gpu-bundle`: packs the tests, the demo, the benchmarks and a JDK into build/gpu-bundle.
-# `./run gpu-bundle djl|onnxruntime|spark`: packs that module's tests, its framework and a JDK into a folder beside it.
+# `./run gpu-bundle [KIND]`: packs tests, their jars and a Java runtime into build/gpu-bundle[-KIND].
+#
+# Each bundle is one file, bundles/KIND.sh, which this script and the bundle's `run` both source. It defines:
+#
+#   java_modules       the modules whose jars and tests it has. The first gives the JVM's settings
+#   extra_jdk_modules  what its Java runtime needs beyond the usual, if anything
+#   stage              here, fills the folder $stage. For a framework, stage_framework adds the library and the jars
+#   set_up             on the GPU host, prepares $home, where that folder is unpacked, and adds to the command $java
+#   run_COMMAND        on the GPU host, its commands beyond junit and java. It must have run_all
 set -euo pipefail
 
 root=$(readlink -f "$(dirname "$(readlink -f "$0")")/../..")
 source "$root/scripts/tools.sh"
 cd "$root"
 
+definition=scripts/gpu-bundle/bundles/${*:-main}.sh
+[[ -f $definition ]] || die "there is no bundle '$*': choose djl, onnxruntime, spark, or nothing for the main one"
+source "$definition"
+
 limit_mib=55
 jdk_modules=java.logging,java.management,java.naming,java.sql,jdk.jfr,jdk.management,jdk.unsupported,jdk.zipfs
-case $* in
-  "")
-    kind=core bundle=build/gpu-bundle
-    java_modules=(core examples bench javacpp micrometer)
-    ;;
-  djl)
-    kind=djl bundle=build/gpu-bundle-djl
-    java_modules=(djl)
-    ;;
-  onnxruntime)
-    kind=onnxruntime bundle=build/gpu-bundle-onnxruntime
-    java_modules=(onnxruntime)
-    ;;
-  spark)
-    kind=spark bundle=build/gpu-bundle-spark
-    java_modules=(spark)
-    jdk_modules+=,java.desktop,java.security.jgss,jdk.incubator.vector,jdk.security.auth
-    ;;
-  *) die "there is no bundle '$*': choose djl, onnxruntime, spark, or nothing for the main one" ;;
-esac
+jdk_modules+=${extra_jdk_modules:+,$extra_jdk_modules}
+bundle=build/gpu-bundle${1:+-$1}
 stage=$bundle-stage
 
 # pack_jdk FOLDER JDK_HOME
@@ -41,69 +34,31 @@ pack_jdk() {
     rm -r "$1/jdk"
 }
 
-# Builds the library, the commands and the tests at once, and sorts them into bin/ and tests/.
-stage_rust() {
-  local message
-  cargo build --profile "$RUN_PROFILE" --all-features --lib --tests \
-    --message-format=json-render-diagnostics >$stage/cargo.json
-  while read -r message; do
-    [[ $message =~ \"executable\":\"([^\"]+)\" ]] || continue
-    local file=${BASH_REMATCH[1]}
-    if [[ $message =~ \"profile\":\{[^}]*\"test\":true ]]; then
-      [[ $message =~ \"kind\":\[\"([a-z]+)\"[^}]*\"name\":\"([^\"]+)\" ]]
-      cp "$file" "$stage/tests/${BASH_REMATCH[2]}-${BASH_REMATCH[1]}"
-    else
-      cp "$file" $stage/bin/
-    fi
-  done <$stage/cargo.json
-  cp "$(grep -o '[^"]*/libctxpool\.so' $stage/cargo.json | head -1)" $stage/native/
-  rm $stage/cargo.json
-}
-
 stage_java() {
   run_gradle --quiet "${java_modules[@]/%/:bundleJars}"
   local module
   for module in "${java_modules[@]}"; do
     cp "java/$module/build/bundle"/*.jar $stage/lib/
   done
-  printf '%s\n' "${java_modules[@]}" >$stage/modules
+  cp "java/${java_modules[0]}/build/settings.sh" $stage/
   python3 scripts/gpu-bundle/trim_jars.py scripts/gpu-bundle/unused.txt $stage/lib/*.jar
-}
-
-stage_core() {
-  mkdir $stage/{bin,tests}
-  stage_rust
-  stage_java
-  cp -r java/bench/peers $stage/
-  run_gradle --quiet dist
-  cp -r build/dist $stage/
 }
 
 stage_framework() {
   run_gradle --quiet cargoBuild
   cp build/native/development/libctxpool.so $stage/native/
   stage_java
-  cp scripts/gpu-bundle/$kind.sh $stage/framework.sh
 }
 
-# Executors have Spark and JUnit installed, and fetch this project's jars from the driver.
-stage_spark() {
-  stage_framework
-  mkdir -p $stage/spark/jars
-  find $stage/lib -type f ! -name 'ctxpool-*' -exec mv -t $stage/spark/jars {} +
-  touch $stage/spark/RELEASE
-  cp java/spark/build/bundle/test.flags $stage/spark/
-}
-
-home=$(jdk 25) || die "the bundle needs JDK 25"
-key=$({ echo $jdk_modules; cat "$home/release"; } | cksum | cut -d' ' -f1)
-runtime=$(cached "bundle-jdk-$key" pack_jdk "$home") ||
-  die "jlink failed on $home. Set JAVA_HOME to a JDK 25 that it can link from, such as Temurin"
+jdk_home=$(jdk 25) || die "the bundle needs JDK 25"
+key=$({ echo $jdk_modules; cat "$jdk_home/release"; } | cksum | cut -d' ' -f1)
+runtime=$(cached "bundle-jdk-$key" pack_jdk "$jdk_home") ||
+  die "jlink failed on $jdk_home. Set JAVA_HOME to a JDK 25 that it can link from, such as Temurin"
 
 rm -rf $bundle $stage
 mkdir -p $bundle $stage/{lib,native}
-[[ ! -e scripts/gpu-bundle/stage-$kind.sh ]] || source scripts/gpu-bundle/stage-$kind.sh
-stage_$kind
+stage
+cp "$definition" $stage/definition.sh
 cp scripts/jni-warnings.txt $stage/
 { git describe --always --dirty 2>/dev/null || true; echo "$RUN_PROFILE profile"; } | paste -sd' ' >$stage/version
 

@@ -1,7 +1,9 @@
-# Sourced by pack.sh.
+# The ONNX Runtime module's tests and benchmark. ONNX Runtime's own libraries go in a folder beside the bundle.
 #
 # Maven's onnxruntime_gpu links CUDA 12, and the wheel of the same version CUDA 13. The bundle is for a host with CUDA 13,
 # so it takes the classes and the JNI library from the jar, and the rest from the wheel.
+
+java_modules=(onnxruntime)
 
 # pack_onnxruntime FOLDER VERSION ARCHITECTURE
 pack_onnxruntime() {
@@ -17,7 +19,7 @@ pack_onnxruntime() {
     rm -r "$1/wheel" "$1/native"
 }
 
-stage_onnxruntime() {
+stage() {
   local jar version architecture=${RUN_GPU_ARCHITECTURE:-90} packed
   stage_framework
   jar=$(echo "$stage"/lib/onnxruntime_gpu-*.jar)
@@ -28,4 +30,16 @@ stage_onnxruntime() {
   mkdir -p "$bundle-libraries"
   cp "$packed/libraries.tar.xz" "$bundle-libraries/"
   say "$bundle-libraries goes to the GPU host too, beside the bundle"
+}
+
+set_up() {
+  if [[ ! -e $home/.libraries ]]; then
+    extract "$bundle-libraries/libraries.tar.xz" && touch "$home/.libraries" || exit
+  fi
+  java+=("-Donnxruntime.native.path=$home/native")
+}
+
+run_all() {
+  run_junit
+  run_java io.ctxpool.onnxruntime.Benchmark
 }
