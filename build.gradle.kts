@@ -13,7 +13,7 @@ fun registerFormatter(name: String, purpose: String, vararg flags: String) =
         classpath = formatter // The jar's manifest opens the compiler's packages to it.
         jvmArgs("-XX:TieredStopAtLevel=1")
         args(*flags)
-        val sources = fileTree("java") { include("*/src/**/*.java") }
+        val sources = fileTree("java") { include("*/src/**/*.java") } + fileTree("tests/consumers/programs")
         argumentProviders.add(CommandLineArgumentProvider { sources.map { it.path } })
     }
 

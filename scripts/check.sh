@@ -44,13 +44,6 @@ lint_rust_and_python() {
   step ptx python3 src/backend/cuda/make_ptx.py --check
 }
 
-# jdk_tool NAME: prints its path in JDK 17, or else in the default JDK.
-jdk_tool() {
-  local home
-  home=$(find_jdk 17) || home=${JAVA_HOME:-}
-  echo "${home:+$home/bin/}$1"
-}
-
 # public_api record|check, after Gradle's writeApiClassPath.
 public_api() {
   local target
@@ -125,8 +118,6 @@ run_tests() {
   step junit run_gradle --continue "${tasks[@]}"
   step jni-warnings no_jni_warnings
   check_jni_and_docs
-  step consumers scripts/consumers.sh gradle maven
-  step tutorial scripts/tutorial.sh
 }
 
 case $1 in

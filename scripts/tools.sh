@@ -70,6 +70,13 @@ jdk() {
   find_jdk "$1" || { cached "jdk-$1" from_conda "openjdk=$1" >/dev/null && find_jdk "$1"; }
 }
 
+# jdk_tool NAME: prints its path in JDK 17, or else in the default JDK.
+jdk_tool() {
+  local home
+  home=$(find_jdk 17) || home=${JAVA_HOME:-}
+  echo "${home:+$home/bin/}$1"
+}
+
 gradle_on_path() {
   has gradle || return 1
   # Starting Gradle to ask for its version takes a second, so look at its files first.

@@ -1,3 +1,4 @@
+<!-- Builds the program of the module that -Dmodule names. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>hello</groupId>
@@ -12,12 +13,80 @@
   <dependencies>
     <dependency>
       <groupId>io.ctxpool</groupId>
-      <artifactId>ctxpool-core</artifactId>
+      <artifactId>ctxpool-${module}</artifactId>
       <version>${ctxpool.version}</version>
     </dependency>
   </dependencies>
 
+  <!-- What the manual tells a user to add beside each module. -->
+  <profiles>
+    <profile>
+      <id>djl</id>
+      <activation><property><name>module</name><value>djl</value></property></activation>
+      <dependencies>
+        <dependency>
+          <groupId>ai.djl.pytorch</groupId>
+          <artifactId>pytorch-engine</artifactId>
+          <version>0.36.0</version>
+        </dependency>
+        <dependency>
+          <groupId>ai.djl.pytorch</groupId>
+          <artifactId>pytorch-jni</artifactId>
+          <version>2.7.1-0.36.0</version>
+        </dependency>
+        <dependency>
+          <groupId>ai.djl.pytorch</groupId>
+          <artifactId>pytorch-native-cpu</artifactId>
+          <version>2.7.1</version>
+          <classifier>${platform}</classifier>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>javacpp</id>
+      <activation><property><name>module</name><value>javacpp</value></property></activation>
+      <dependencies>
+        <dependency>
+          <groupId>org.bytedeco</groupId>
+          <artifactId>cuda</artifactId>
+          <version>13.1-9.19-1.5.13</version>
+          <classifier>${platform}</classifier>
+        </dependency>
+        <dependency>
+          <groupId>org.bytedeco</groupId>
+          <artifactId>javacpp</artifactId>
+          <version>1.5.13</version>
+          <classifier>${platform}</classifier>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>onnxruntime</id>
+      <activation><property><name>module</name><value>onnxruntime</value></property></activation>
+      <dependencies>
+        <dependency>
+          <groupId>com.microsoft.onnxruntime</groupId>
+          <artifactId>onnxruntime</artifactId>
+          <version>1.29.0</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>spark</id>
+      <activation><property><name>module</name><value>spark</value></property></activation>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.spark</groupId>
+          <artifactId>spark-core_2.13</artifactId>
+          <version>4.3.0</version>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
+
   <build>
+    <sourceDirectory>../programs/${module}</sourceDirectory>
+    <directory>target/${module}</directory>
     <plugins>
       <plugin>
         <artifactId>maven-compiler-plugin</artifactId>
@@ -32,7 +101,7 @@
           <arguments>
             <classpath/>
           </arguments>
-          <outputFile>path.txt</outputFile>
+          <outputFile>${module}.path</outputFile>
         </configuration>
       </plugin>
     </plugins>
