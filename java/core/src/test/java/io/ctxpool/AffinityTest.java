@@ -2,6 +2,7 @@ package io.ctxpool;
 
 import static io.ctxpool.Concurrently.collectUntil;
 import static io.ctxpool.Concurrently.onThread;
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;

@@ -1,5 +1,7 @@
 package io.ctxpool;
 
+import static io.ctxpool.Concurrently.until;
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
@@ -22,13 +24,11 @@ import java.util.concurrent.CompletionException;
 import java.util.concurrent.CopyOnWriteArrayList;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.atomic.AtomicBoolean;
-import java.util.function.BooleanSupplier;
 import java.util.stream.IntStream;
 import jdk.jfr.consumer.RecordedEvent;
 import jdk.jfr.consumer.RecordingStream;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
-import org.junit.jupiter.api.function.Executable;
 import org.junit.jupiter.api.io.TempDir;
 
 class CheckpointTest {
@@ -86,24 +86,12 @@ class CheckpointTest {
     return values;
   }
 
-  private static <T extends Throwable> T assertFails(Class<T> type, String words, Executable code) {
-    T failure = assertThrows(type, code);
-    assertTrue(failure.getMessage().contains(words), failure.getMessage());
-    return failure;
-  }
-
-  private static void eventually(BooleanSupplier condition) throws InterruptedException {
-    while (!condition.getAsBoolean()) {
-      Thread.sleep(1);
-    }
-  }
-
   @Test
   void aRollbackKeepsHandlesValidAndBringsStateBack() {
     Steps steps = new Steps();
     gpu.register("steps", steps);
     assertEquals(Optional.empty(), gpu.restoreIfPresent(dir));
-    assertFails(CheckpointException.class, "no checkpoint", () -> gpu.restore(dir));
+    assertFails(CheckpointException.class, () -> gpu.restore(dir), "no checkpoint");
     DeviceBuffer weights = put("层/w", 1, 2, 3);
     steps.count = 7;
     CheckpointResult saved = gpu.checkpoint(dir);
@@ -181,8 +169,8 @@ class CheckpointTest {
             () -> {
               assertSame(asker, Thread.currentThread());
               put("late", 9);
-              assertFails(IllegalStateException.class, "callback", () -> gpu.checkpoint(dir));
-              assertFails(IllegalStateException.class, "callback", gpu::close);
+              assertFails(IllegalStateException.class, () -> gpu.checkpoint(dir), "callback");
+              assertFails(IllegalStateException.class, gpu::close, "callback");
             }));
     try (Lease held = pool.acquire()) {
       assertEquals(1, gpu.checkpoint(dir).buffers());
@@ -207,9 +195,9 @@ class CheckpointTest {
     broken.set(true);
     assertSame(
         unwell,
-        assertFails(CheckpointException.class, "unwell", () -> gpu.restore(dir)).getCause());
+        assertFails(CheckpointException.class, () -> gpu.restore(dir), "unwell").getCause());
     broken.set(false);
-    assertFails(CheckpointException.class, "until a restore succeeds", () -> gpu.checkpoint(dir));
+    assertFails(CheckpointException.class, () -> gpu.checkpoint(dir), "until a restore succeeds");
     gpu.restore(dir);
     assertEquals(2, gpu.checkpoint(dir).generation());
   }
@@ -220,9 +208,9 @@ class CheckpointTest {
     new Thread(() -> lease.complete(pool.acquire()), "dawdler").start();
     Lease held = lease.join();
     CheckpointOptions hasty = CheckpointOptions.builder().timeout(Duration.ofMillis(20)).build();
-    assertFails(CheckpointException.class, "dawdler", () -> gpu.checkpoint(dir, hasty));
+    assertFails(CheckpointException.class, () -> gpu.checkpoint(dir, hasty), "dawdler");
     Thread.currentThread().interrupt();
-    assertFails(GpuException.class, "interrupted", () -> gpu.checkpoint(dir));
+    assertFails(GpuException.class, () -> gpu.checkpoint(dir), "interrupted");
     assertTrue(Thread.interrupted());
     held.close();
     assertEquals(1, gpu.checkpoint(dir).generation());
@@ -243,14 +231,14 @@ class CheckpointTest {
     Checkpoints.verify(dir);
     String shard = "shard-00000004-00000.safetensors";
     Files.delete(found.get(2).path().resolve(shard));
-    assertFails(CheckpointException.class, shard, () -> Checkpoints.verify(dir));
-    assertFails(CheckpointException.class, shard, () -> gpu.restoreIfPresent(dir));
+    assertFails(CheckpointException.class, () -> Checkpoints.verify(dir), shard);
+    assertFails(CheckpointException.class, () -> gpu.restoreIfPresent(dir), shard);
     Checkpoints.verify(dir, 1);
     gpu.restore(dir, RestoreOptions.builder().generation(1).stagingLimit(0).build());
     assertArrayEquals(new int[] {1}, read(gpu.buffer("w")));
 
     Scope blank = gpu.scope("blank");
-    assertFails(CheckpointException.class, "neither wrote", () -> blank.checkpoint(dir));
+    assertFails(CheckpointException.class, () -> blank.checkpoint(dir), "neither wrote");
     blank.checkpoint(dir, CheckpointOptions.builder().overwrite(true).retain(1).build());
     assertEquals(
         List.of(1L, 3L, 5L),
@@ -300,7 +288,9 @@ class CheckpointTest {
       recording.setReuse(false);
       recording.startAsync();
       PeriodicCheckpoints periodic = gpu.checkpointEvery(dir, Duration.ofMillis(5));
-      eventually(() -> periodic.latest().map(CheckpointResult::generation).orElse(0L) >= 2);
+      until(
+          "a second checkpoint is taken",
+          () -> periodic.latest().map(CheckpointResult::generation).orElse(0L) >= 2);
       periodic.close();
       int calls = daemon.size();
       assertEquals(4, event.join().getLong("bytes"));
@@ -330,8 +320,8 @@ class CheckpointTest {
     Map<String, DeviceBuffer> loaded = gpu.scope("c").load(dir, 0);
     assertEquals(List.of("layer.0"), List.copyOf(loaded.keySet()));
     assertArrayEquals(new int[] {1, 2}, read(gpu.buffer("c/layer.0")));
-    assertFails(CheckpointException.class, "missing", () -> gpu.load(dir.resolve("missing"), 0));
-    assertFails(IllegalArgumentException.class, "negative", () -> gpu.load(file, -1));
+    assertFails(CheckpointException.class, () -> gpu.load(dir.resolve("missing"), 0), "missing");
+    assertFails(IllegalArgumentException.class, () -> gpu.load(file, -1), "negative");
   }
 
   @Test
@@ -360,10 +350,10 @@ class CheckpointTest {
     assertEquals(8, totals.get(0));
 
     LoadOptions slip = options.tensors("encoder").build();
-    assertFails(CheckpointException.class, "encoder.steps", () -> gpu.load(dir, 0, slip));
+    assertFails(CheckpointException.class, () -> gpu.load(dir, 0, slip), "encoder.steps");
     LoadOptions integers = options.floatsAs(DType.I8).build();
-    assertFails(IllegalArgumentException.class, "not I8", () -> gpu.load(dir, 0, integers));
-    assertFails(IllegalArgumentException.class, "empty", options::tensors);
+    assertFails(IllegalArgumentException.class, () -> gpu.load(dir, 0, integers), "not I8");
+    assertFails(IllegalArgumentException.class, options::tensors, "empty");
   }
 
   @Test
@@ -396,7 +386,7 @@ class CheckpointTest {
         GpuRuntime.builder().suspendWhenIdle(SuspendLevel.MEMORY, Duration.ofMillis(10)).open()) {
       for (String name : List.of("a", "b")) {
         idle.allocate(name, 0, DType.F32, 4);
-        eventually(() -> idle.suspendLevel().isPresent());
+        until("the idle runtime is suspended", () -> idle.suspendLevel().isPresent());
       }
       assertEquals(2, idle.buffers().size());
     }
@@ -405,16 +395,16 @@ class CheckpointTest {
   @Test
   void badArgumentsAreNamed() {
     assertFails(
-        IllegalArgumentException.class, "at least 1", () -> CheckpointOptions.builder().retain(0));
-    assertFails(IllegalArgumentException.class, "empty", () -> gpu.checkpoint(Path.of("")));
+        IllegalArgumentException.class, () -> CheckpointOptions.builder().retain(0), "at least 1");
+    assertFails(IllegalArgumentException.class, () -> gpu.checkpoint(Path.of("")), "empty");
     assertFails(
         IllegalArgumentException.class,
-        "above zero",
-        () -> gpu.checkpointEvery(dir, Duration.ZERO));
+        () -> gpu.checkpointEvery(dir, Duration.ZERO),
+        "above zero");
     gpu.register("steps", new Steps());
     assertFails(
-        IllegalArgumentException.class, "already", () -> gpu.register("steps", new Steps()));
+        IllegalArgumentException.class, () -> gpu.register("steps", new Steps()), "already");
     gpu.close();
-    assertFails(IllegalStateException.class, "closed", () -> gpu.checkpoint(dir));
+    assertFails(IllegalStateException.class, () -> gpu.checkpoint(dir), "closed");
   }
 }

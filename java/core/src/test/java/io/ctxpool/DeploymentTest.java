@@ -2,7 +2,7 @@ package io.ctxpool;
 
 import static io.ctxpool.Concurrently.collectUntil;
 import static io.ctxpool.Concurrently.until;
-import static io.ctxpool.RuntimeFixture.assertMentions;
+import static io.ctxpool.Failures.assertMentions;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 

@@ -2,8 +2,8 @@ package io.ctxpool;
 
 import static io.ctxpool.Concurrently.start;
 import static io.ctxpool.Concurrently.until;
+import static io.ctxpool.Failures.assertMentions;
 import static io.ctxpool.RuntimeFixture.MIB;
-import static io.ctxpool.RuntimeFixture.assertMentions;
 import static io.ctxpool.RuntimeFixture.oneDevice;
 
 import java.util.concurrent.CountDownLatch;

@@ -3,6 +3,8 @@ package io.ctxpool;
 import static io.ctxpool.Concurrently.failureOf;
 import static io.ctxpool.Concurrently.start;
 import static io.ctxpool.Concurrently.until;
+import static io.ctxpool.Failures.assertFails;
+import static io.ctxpool.Failures.assertMentions;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertInstanceOf;
 import static org.junit.jupiter.api.Assertions.assertTrue;

@@ -4,6 +4,8 @@ import static io.ctxpool.Concurrently.inParallel;
 import static io.ctxpool.Concurrently.onThread;
 import static io.ctxpool.Concurrently.start;
 import static io.ctxpool.Concurrently.until;
+import static io.ctxpool.Failures.assertFails;
+import static io.ctxpool.Failures.assertMentions;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertThrows;

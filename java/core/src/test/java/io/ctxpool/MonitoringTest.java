@@ -4,6 +4,7 @@ import static io.ctxpool.Concurrently.collectUntil;
 import static io.ctxpool.Concurrently.onThread;
 import static io.ctxpool.Concurrently.start;
 import static io.ctxpool.Concurrently.until;
+import static io.ctxpool.Failures.assertMentions;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertLinesMatch;

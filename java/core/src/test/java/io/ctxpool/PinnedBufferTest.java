@@ -3,6 +3,7 @@ package io.ctxpool;
 import static io.ctxpool.Concurrently.await;
 import static io.ctxpool.Concurrently.collectUntil;
 import static io.ctxpool.Concurrently.until;
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;

@@ -3,6 +3,7 @@ package io.ctxpool;
 import static io.ctxpool.DType.BF16;
 import static io.ctxpool.DType.F16;
 import static io.ctxpool.DType.F32;
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertNotNull;

@@ -1,7 +1,6 @@
 package io.ctxpool;
 
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
-import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.lang.management.GarbageCollectorMXBean;
@@ -13,7 +12,6 @@ import java.util.concurrent.CopyOnWriteArrayList;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.BeforeEach;
-import org.junit.jupiter.api.function.Executable;
 
 /**
  * Gives each test a runtime of its own, with fault injection, on the back end that was asked for.
@@ -101,16 +99,6 @@ abstract class RuntimeFixture {
       ctx.upload(buffer, new int[] {7, -8, 9});
       assertArrayEquals(new int[] {7, -8, 9}, ints(ctx, buffer));
     }
-  }
-
-  static void assertMentions(String text, String... parts) {
-    for (String part : parts) {
-      assertTrue(text.contains(part), () -> "no \"" + part + "\" in: " + text);
-    }
-  }
-
-  static void assertFails(Class<? extends Throwable> type, Executable call, String... cause) {
-    assertMentions(String.valueOf(assertThrows(type, call).getMessage()), cause);
   }
 
   /** The collections of the whole heap so far, which is the kind that System.gc() makes. */

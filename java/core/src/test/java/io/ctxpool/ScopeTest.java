@@ -1,6 +1,7 @@
 package io.ctxpool;
 
 import static io.ctxpool.Concurrently.inParallel;
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;

@@ -1,6 +1,7 @@
 package io.ctxpool;
 
 import static io.ctxpool.Concurrently.until;
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import java.util.List;

@@ -17,10 +17,10 @@ final class BatchCursor {
 
   /** Null at the end of the epoch. */
   @SuppressWarnings("ReferenceEquality")
-  @Nullable Batch next(Trainer trainer, Dataset from, Progress progress, long seed)
+  @Nullable Batch next(Trainer trainer, Dataset from, TrainingProgress progress, long seed)
       throws IOException, TranslateException {
     Iterator<Batch> rest = batches;
-    // Until this succeeds, since after a failure nobody knows where the iterator is.
+    // Stays null if this throws, since the iterator's position is then unknown.
     batches = null;
     if (rest == null
         || dataset != from

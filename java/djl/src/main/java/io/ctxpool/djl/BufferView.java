@@ -25,7 +25,7 @@ final class BufferView extends PtNDArray {
       LibTorch.delete(tensor);
       throw e;
     }
-    // For itself too, since a detached array has no manager.
+    // The view holds the memory too, in case it is detached from its manager.
     memory.hold(view);
     return view;
   }

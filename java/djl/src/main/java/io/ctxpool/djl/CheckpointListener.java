@@ -39,7 +39,7 @@ public final class CheckpointListener extends TrainingListenerAdapter {
   private final long everyBatches;
   private final SavedModel saved;
 
-  private Progress progress;
+  private TrainingProgress progress;
   private @Nullable Trainer served;
   private @Nullable CompletableFuture<?> writing;
 
@@ -216,11 +216,11 @@ public final class CheckpointListener extends TrainingListenerAdapter {
     public CheckpointListener open() {
       SavedModel saved = new SavedModel(scope, pool);
       // First, so that a second listener on the scope is refused before it overwrites anything.
-      scope.register(Progress.STATE_NAME, saved);
+      scope.register(TrainingProgress.STATE_NAME, saved);
       try {
         scope.restoreIfPresent(directory);
       } catch (RuntimeException e) {
-        scope.unregister(Progress.STATE_NAME);
+        scope.unregister(TrainingProgress.STATE_NAME);
         throw e;
       }
       return new CheckpointListener(this, saved);

@@ -131,7 +131,7 @@ public final class DjlBuffers {
   public static NDArray toArray(Context ctx, DeviceBuffer buffer, NDManager manager) {
     DataType type = dataType(buffer, manager);
     Shape shape = new Shape(buffer.shape());
-    if (!isBeside(manager, manager.getDevice(), buffer)) {
+    if (!isOnSameDevice(manager, manager.getDevice(), buffer)) {
       return manager.create(download(ctx, buffer, manager), shape, type);
     }
     NDArray array = manager.create(shape, type);
@@ -150,7 +150,7 @@ public final class DjlBuffers {
     if (from.isEmpty()) {
       return;
     }
-    if (isBeside(from.getManager(), from.getDevice(), to) && !from.isSparse()) {
+    if (isOnSameDevice(from.getManager(), from.getDevice(), to) && !from.isSparse()) {
       TorchArrays.copy(ctx, from, to);
       return;
     }
@@ -170,7 +170,7 @@ public final class DjlBuffers {
     if (to.isSparse()) {
       throw new IllegalArgumentException("cannot copy " + from + " into a sparse NDArray");
     }
-    if (isBeside(to.getManager(), to.getDevice(), from) && !TorchArrays.isBroadcast(to)) {
+    if (isOnSameDevice(to.getManager(), to.getDevice(), from) && !TorchArrays.isBroadcast(to)) {
       TorchArrays.copy(ctx, from, to);
     } else {
       to.set(download(ctx, from, to.getManager()));
@@ -187,7 +187,7 @@ public final class DjlBuffers {
   }
 
   /** Whether PyTorch can reach the buffer's memory from where the manager's array is. */
-  private static boolean isBeside(NDManager manager, Device device, DeviceBuffer buffer) {
+  private static boolean isOnSameDevice(NDManager manager, Device device, DeviceBuffer buffer) {
     return TorchInterop.isPyTorch(manager) && device.equals(TorchInterop.placeOf(buffer.device()));
   }
 

@@ -18,7 +18,7 @@ final class SavedModel implements Checkpointable {
   private final Scope scope;
   private final Scope parameters;
   private final ContextPool pool;
-  private volatile Progress progress = Progress.START;
+  private volatile TrainingProgress progress = TrainingProgress.START;
   private volatile boolean torn;
 
   SavedModel(Scope scope, ContextPool pool) {
@@ -27,15 +27,15 @@ final class SavedModel implements Checkpointable {
     this.pool = pool;
   }
 
-  Progress progress() {
+  TrainingProgress progress() {
     return progress;
   }
 
   boolean isEmpty() {
-    return progress.equals(Progress.START) && parameters.buffers().isEmpty();
+    return progress.equals(TrainingProgress.START) && parameters.buffers().isEmpty();
   }
 
-  void copyFrom(Map<String, NDArray> arrays, Progress reached) {
+  void copyFrom(Map<String, NDArray> arrays, TrainingProgress reached) {
     try (Lease ctx = acquire()) {
       torn = true;
       int device = ctx.device().index();
@@ -82,10 +82,10 @@ final class SavedModel implements Checkpointable {
 
   @Override
   public void restore(byte[] state) {
-    if (state.length > Progress.BYTES) {
+    if (state.length > TrainingProgress.BYTES) {
       throw new IllegalArgumentException("a ScopedTrainer saved this run, and only one resumes it");
     }
-    progress = Progress.decode(state);
+    progress = TrainingProgress.decode(state);
     torn = false;
   }
 

@@ -2,12 +2,8 @@ package io.ctxpool.djl;
 
 import ai.djl.Device;
 import ai.djl.Model;
-import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
-import ai.djl.ndarray.NDManager;
-import ai.djl.ndarray.types.DataType;
 import ai.djl.ndarray.types.Shape;
-import ai.djl.pytorch.jni.JniUtils;
 import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.EasyTrain;
 import ai.djl.training.GradientCollector;
@@ -19,20 +15,13 @@ import ai.djl.training.listener.TrainingListener;
 import ai.djl.translate.TranslateException;
 import ai.djl.util.RandomUtils;
 import io.ctxpool.ContextPool;
-import io.ctxpool.DeviceBuffer;
-import io.ctxpool.Interop;
-import io.ctxpool.Lease;
-import io.ctxpool.PoolStats;
-import io.ctxpool.PoolTimeoutException;
 import io.ctxpool.Scope;
+import io.ctxpool.djl.TrainingSteps.StepLease;
 import java.io.IOException;
 import java.util.Iterator;
 import java.util.List;
 import java.util.Objects;
-import java.util.concurrent.locks.LockSupport;
-import java.util.concurrent.locks.ReentrantLock;
 import java.util.function.Consumer;
-import java.util.stream.Stream;
 import org.jspecify.annotations.Nullable;
 
 /**
@@ -58,28 +47,9 @@ import org.jspecify.annotations.Nullable;
  * The pool's timeout ends its wait only if every context is taken.
  */
 public final class ScopedTrainer extends Trainer {
-  /** Keeps a pool whose timeout is zero from being asked without pause. */
-  private static final long RETRY_NANOS = 1_000_000;
-
-  private final Scope scope;
-  private final ContextPool pool;
   private final TrainingState state;
+  private final TrainingSteps steps;
   private final List<TrainingListener> listeners;
-
-  /** Taken inside a lease, never around one, so that no cut waits for a thread that it holds. */
-  private final ReentrantLock lock = new ReentrantLock();
-
-  // Guarded by lock.
-  private final BatchCursor cursor = new BatchCursor();
-  private volatile boolean initialized;
-  private boolean inBlock;
-
-  /** Set while a batch's block has not yet declared that it writes the trained parameters. */
-  private @Nullable Runnable startWriting;
-
-  private int passesInBlock;
-  private boolean trainedInBlock;
-  private long batchesAtOwnSeed = -1;
 
   /** Code for {@link #run}, which may throw what it likes. */
   public interface Work<E extends Exception> {
@@ -90,9 +60,8 @@ public final class ScopedTrainer extends Trainer {
   private ScopedTrainer(
       Scope scope, ContextPool pool, Model model, TrainingConfig config, TrainingState state) {
     super(model, config);
-    this.scope = scope;
-    this.pool = pool;
     this.state = state;
+    this.steps = new TrainingSteps(this, scope, pool, state);
     this.listeners = config.getTrainingListeners();
   }
 
@@ -128,7 +97,7 @@ public final class ScopedTrainer extends Trainer {
     model.newTrainer(setUp).close();
 
     TrainingState state = new TrainingState(scope, optimizer, RandomUtils.RANDOM.nextLong());
-    scope.register(Progress.STATE_NAME, state);
+    scope.register(TrainingProgress.STATE_NAME, state);
     // The listeners join afterwards, since Trainer's constructor would show them a half-made one.
     setUp.optOptimizer(config.getOptimizer()).optExecutorService(config.getExecutorService());
     config.getEvaluators().forEach(setUp::addEvaluator);
@@ -138,7 +107,7 @@ public final class ScopedTrainer extends Trainer {
       trainer.notifyListeners(listener -> listener.onTrainingBegin(trainer));
     } catch (RuntimeException e) {
       trainer.getManager().close();
-      scope.unregister(Progress.STATE_NAME);
+      scope.unregister(TrainingProgress.STATE_NAME);
       throw e;
     }
     return trainer;
@@ -153,31 +122,7 @@ public final class ScopedTrainer extends Trainer {
    */
   @Override
   public void initialize(Shape... shapes) {
-    try (Lease ctx = acquirePatiently()) {
-      lock.lock();
-      try {
-        if (initialized) {
-          throw new IllegalStateException("this trainer has been initialized already");
-        }
-        Device place = TorchInterop.placeOf(ctx.device());
-        if (!place.equals(getDevices()[0])) {
-          throw new IllegalArgumentException(
-              "the model is on %s, but the pool's context for %s is on %s; make the model there"
-                  .formatted(getDevices()[0], scope, place));
-        }
-        TorchInterop.checkEngine(ctx.device());
-        super.initialize(shapes);
-        state.adopt(ctx, getModel().getBlock().getParameters());
-        initialized = true;
-        if (place.isGpu()) {
-          // PyTorch would keep the memory that the parameters have just left.
-          JniUtils.emptyCudaCache();
-        }
-        state.prepare(ctx, getManager());
-      } finally {
-        lock.unlock();
-      }
-    }
+    steps.initialize(() -> super.initialize(shapes));
   }
 
   /**
@@ -199,8 +144,8 @@ public final class ScopedTrainer extends Trainer {
           step();
         };
     while (true) {
-      Progress reached;
-      try (StepLease lease = new StepLease()) {
+      TrainingProgress reached;
+      try (StepLease lease = steps.acquire()) {
         reached = state.progress();
         if (reached.epochs() >= epochs) {
           return;
@@ -211,7 +156,7 @@ public final class ScopedTrainer extends Trainer {
       if (validation != null) {
         validate(validation);
       }
-      try (StepLease lease = new StepLease()) {
+      try (StepLease lease = steps.acquire()) {
         if (state.progress().equals(reached)) {
           lease.endEpoch();
         }
@@ -233,7 +178,7 @@ public final class ScopedTrainer extends Trainer {
       throws IOException, TranslateException {
     Objects.requireNonNull(dataset, "dataset");
     Objects.requireNonNull(step, "step");
-    try (StepLease lease = new StepLease()) {
+    try (StepLease lease = steps.acquire()) {
       boolean trained = lease.trainNextBatch(dataset, step);
       if (!trained) {
         lease.endEpoch();
@@ -244,24 +189,19 @@ public final class ScopedTrainer extends Trainer {
 
   /**
    * Runs code that uses the parameters, such as {@link Model#save} or a step on data of your own,
-   * in a lease and on its stream. A checkpoint has all of it or none. Code that trains counts as
-   * one batch. It is an interop block, so it cannot ask for a checkpoint.
+   * in a lease and on its stream. No checkpoint falls in the middle of it. Code that trains counts
+   * as one batch. It is an interop block, so it cannot ask for a checkpoint.
    */
   public <E extends Exception> void run(Work<E> work) throws E {
     Objects.requireNonNull(work, "work");
-    if (isInBlock()) {
-      declareWrites();
+    if (steps.isInBlock()) {
+      steps.declareWrites();
       work.run();
       return;
     }
-    try (StepLease lease = new StepLease()) {
-      // Once between batches, so that code which only samples does not get the same every time.
-      if (batchesAtOwnSeed != batches()) {
-        batchesAtOwnSeed = batches();
-        Seeds.forOwnWork(this, state.seed(), batchesAtOwnSeed);
-      }
+    try (StepLease lease = steps.acquire()) {
+      lease.seedOwnWork();
       lease.write(
-          /* isBatch= */ false,
           () -> {
             try {
               work.run();
@@ -291,46 +231,45 @@ public final class ScopedTrainer extends Trainer {
   /** Only in a step: see {@link #fit}, {@link #nextBatch} and {@link #run}. */
   @Override
   public GradientCollector newGradientCollector() {
-    startTraining();
-    Seeds.forPass(this, state.seed(), batches(), passesInBlock++);
+    steps.startPass();
     return super.newGradientCollector();
   }
 
   /** Only in a step: see {@link #fit}, {@link #nextBatch} and {@link #run}. */
   @Override
   public NDList forward(NDList input) {
-    startTraining();
+    steps.startTraining();
     return super.forward(input);
   }
 
   /** Only in a step: see {@link #fit}, {@link #nextBatch} and {@link #run}. */
   @Override
   public NDList forward(NDList data, NDList labels) {
-    startTraining();
+    steps.startTraining();
     return super.forward(data, labels);
   }
 
   /** Only in a step: see {@link #fit}, {@link #nextBatch} and {@link #run}. */
   @Override
   public void step() {
-    startTraining();
+    steps.startTraining();
     state.checkReadyToStep();
-    declareWrites();
+    steps.declareWrites();
     super.step();
   }
 
   /** Outside a step, this takes a lease of its own, within the pool's timeout. */
   @Override
   public NDList evaluate(NDList input) {
-    if (isInBlock()) {
+    if (steps.isInBlock()) {
       return super.evaluate(input);
     }
     NDList output = new NDList();
-    try (StepLease lease = new StepLease(/* patient= */ false)) {
+    try (StepLease lease = steps.acquireWithinTimeout()) {
       lease.read(() -> output.addAll(super.evaluate(input)));
       // The caller uses these while the next step runs, so they must be neither views of a
       // parameter nor memory of the step's stream: see Note [Fork and join] in TorchInterop.
-      output.replaceAll(array -> isTensor(array) ? array.duplicate() : array);
+      output.replaceAll(array -> TorchInterop.isTensor(array) ? array.duplicate() : array);
       // Puts later uses of the parameters behind those copies.
       lease.read(() -> {});
     }
@@ -345,32 +284,27 @@ public final class ScopedTrainer extends Trainer {
     }
     Runnable end = () -> notifyListeners(listener -> listener.onTrainingEnd(this));
     try {
-      if (!listeners.isEmpty() && initialized && !isInBlock()) {
+      if (!listeners.isEmpty() && steps.isInitialized() && !steps.isInBlock()) {
         // A listener may save the model as training ends.
-        try (StepLease lease = new StepLease(/* patient= */ false)) {
-          lease.write(/* isBatch= */ false, end);
+        try (StepLease lease = steps.acquireWithinTimeout()) {
+          lease.write(end);
         }
       } else {
         end.run();
       }
     } finally {
-      lock.lock();
-      try {
-        getManager().close();
-      } finally {
-        lock.unlock();
-      }
+      steps.betweenSteps(getManager()::close);
     }
   }
 
   /** A lease for each batch, so that a long validation holds up no checkpoint. */
   private void validate(Dataset dataset) throws IOException, TranslateException {
     Iterator<Batch> batches;
-    try (StepLease lease = new StepLease()) {
+    try (StepLease lease = steps.acquire()) {
       batches = iterateDataset(dataset).iterator();
     }
     while (true) {
-      try (StepLease lease = new StepLease()) {
+      try (StepLease lease = steps.acquire()) {
         if (!batches.hasNext()) {
           return;
         }
@@ -381,176 +315,12 @@ public final class ScopedTrainer extends Trainer {
     }
   }
 
-  /** A timeout with a context to spare means that the scope is being held, as by a suspension. */
-  private Lease acquirePatiently() {
-    while (true) {
-      try {
-        return pool.acquire(scope);
-      } catch (PoolTimeoutException e) {
-        PoolStats stats = pool.stats();
-        if (stats.idle() == 0 && stats.active() > 0) {
-          throw e;
-        }
-        LockSupport.parkNanos(RETRY_NANOS);
-      }
-    }
-  }
-
-  private static boolean isTensor(NDArray array) {
-    return TorchInterop.isPyTorch(array.getManager()) && array.getDataType() != DataType.STRING;
-  }
-
-  private boolean isInBlock() {
-    return lock.isHeldByCurrentThread() && inBlock;
-  }
-
-  private void startTraining() {
-    if (!isInBlock()) {
-      throw new IllegalStateException(
-          "a ScopedTrainer trains only inside its own fit, nextBatch or run;"
-              + " call trainer.fit in place of EasyTrain.fit");
-    }
-    trainedInBlock = true;
-  }
-
-  private void declareWrites() {
-    Runnable declare = startWriting;
-    startWriting = null;
-    if (declare != null) {
-      declare.run();
-    }
-  }
-
   /** Carries a checked exception out of an interop block. */
   private static final class CheckedFailure extends RuntimeException {
     private static final long serialVersionUID = 1;
 
     CheckedFailure(Exception cause) {
       super(cause);
-    }
-  }
-
-  /** A lease on the scope and the trainer's lock, with any restore before it applied. */
-  private final class StepLease implements AutoCloseable {
-    private final Lease ctx;
-
-    StepLease() {
-      this(/* patient= */ true);
-    }
-
-    StepLease(boolean patient) {
-      if (lock.isHeldByCurrentThread()) {
-        throw new IllegalStateException("a step cannot start inside another");
-      }
-      ctx = patient ? acquirePatiently() : pool.acquire(scope);
-      lock.lock();
-      try {
-        if (!initialized || !getManager().isOpen()) {
-          throw new IllegalStateException(
-              initialized ? "the trainer is closed" : "call the trainer's initialize first");
-        }
-        if (state.prepare(ctx, getManager())) {
-          cursor.forget();
-          batchesAtOwnSeed = -1;
-        }
-      } catch (RuntimeException | Error e) {
-        close();
-        throw e;
-      }
-    }
-
-    /**
-     * The batch's memory is taken and freed outside the block, even if the step closes it, because
-     * a prefetching thread makes batches on PyTorch's own stream: see Note [Fork and join] in
-     * {@link TorchInterop}.
-     */
-    boolean trainNextBatch(Dataset dataset, Consumer<Batch> step)
-        throws IOException, TranslateException {
-      Batch batch = cursor.next(ScopedTrainer.this, dataset, state.progress(), state.seed());
-      if (batch == null) {
-        return false;
-      }
-      try (NDManager aliases = getManager().newSubManager()) {
-        if (getExecutorService().isPresent()) {
-          Stream.concat(batch.getData().stream(), batch.getLabels().stream())
-              .filter(ScopedTrainer::isTensor)
-              .forEach(array -> array.stopGradient().attach(aliases));
-        }
-        write(/* isBatch= */ true, () -> step.accept(batch));
-      } finally {
-        // Null if the step has closed it, and then closing it again would throw.
-        if (batch.getManager() != null) {
-          batch.close();
-        }
-      }
-      return true;
-    }
-
-    void endEpoch() {
-      state.advanceTo(state.progress().afterEpoch());
-      write(
-          /* isBatch= */ false,
-          () -> notifyListeners(listener -> listener.onEpoch(ScopedTrainer.this)));
-    }
-
-    /**
-     * DJL turns autograd off only on the thread that loaded it. A graph that outlived this block
-     * would tie the parameters' gradients to this stream, which the pool may destroy.
-     */
-    void read(Runnable code) {
-      block(state.buffers(), List.of(), lent -> LibTorch.withoutGradients(code));
-    }
-
-    void write(boolean isBatch, Runnable code) {
-      passesInBlock = 0;
-      trainedInBlock = false;
-      boolean whole = false;
-      try {
-        if (isBatch) {
-          block(state.buffers(), state.runningFigures(), lent -> readThenWrite(lent, code));
-        } else {
-          block(List.of(), state.buffers(), lent -> code.run());
-        }
-        state.finish(ctx);
-        whole = true;
-      } finally {
-        if (trainedInBlock || (isBatch && whole)) {
-          state.advanceTo(
-              isBatch ? state.progress().afterBatch() : state.progress().afterOwnBatch());
-        }
-        if (trainedInBlock && !whole) {
-          state.dropGradients();
-          ctx.abort();
-        }
-      }
-    }
-
-    /** The forward and backward passes need not wait for a checkpoint's copy. */
-    private void readThenWrite(Interop lent, Runnable code) {
-      startWriting = () -> TorchInterop.startWriting(ctx, lent, state.buffers());
-      try {
-        code.run();
-        // A step that never called the optimizer may have updated the parameters itself.
-        declareWrites();
-      } finally {
-        startWriting = null;
-      }
-    }
-
-    private void block(
-        List<DeviceBuffer> reads, List<DeviceBuffer> writes, Consumer<Interop> code) {
-      inBlock = true;
-      try {
-        TorchInterop.runLent(ctx, reads, writes, code);
-      } finally {
-        inBlock = false;
-      }
-    }
-
-    @Override
-    public void close() {
-      lock.unlock();
-      ctx.close();
     }
   }
 }

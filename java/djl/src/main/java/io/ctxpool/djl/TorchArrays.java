@@ -38,8 +38,8 @@ final class TorchArrays {
         /* written= */ true,
         tensor -> {
           if (overlaps(from, tensor, to.sizeBytes())) {
-            try (NDArray apart = from.duplicate()) {
-              LibTorch.copy(tensor(apart), tensor);
+            try (NDArray scratch = from.duplicate()) {
+              LibTorch.copy(tensor(scratch), tensor);
             }
           } else {
             LibTorch.copy(tensor(from), tensor);
@@ -54,9 +54,9 @@ final class TorchArrays {
         /* written= */ false,
         tensor -> {
           if (overlaps(to, tensor, from.sizeBytes())) {
-            try (NDArray apart = to.zerosLike()) {
-              LibTorch.copy(tensor, tensor(apart));
-              LibTorch.copy(tensor(apart), tensor(to));
+            try (NDArray scratch = to.zerosLike()) {
+              LibTorch.copy(tensor, tensor(scratch));
+              LibTorch.copy(tensor(scratch), tensor(to));
             }
           } else {
             LibTorch.copy(tensor, tensor(to));

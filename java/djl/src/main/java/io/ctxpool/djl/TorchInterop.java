@@ -3,7 +3,9 @@ package io.ctxpool.djl;
 import ai.djl.Device;
 import ai.djl.engine.Engine;
 import ai.djl.engine.StandardCapabilities;
+import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDManager;
+import ai.djl.ndarray.types.DataType;
 import io.ctxpool.Backend;
 import io.ctxpool.Context;
 import io.ctxpool.DeviceBuffer;
@@ -32,6 +34,11 @@ final class TorchInterop {
     return manager.getEngine().getEngineName().equals(ENGINE);
   }
 
+  /** DJL keeps an array of strings in Java, with no tensor behind it. */
+  static boolean isTensor(NDArray array) {
+    return isPyTorch(array.getManager()) && array.getDataType() != DataType.STRING;
+  }
+
   /** DJL's name for the place where this device's buffers are. */
   static Device placeOf(io.ctxpool.Device device) {
     return device.backend() == Backend.CUDA ? Device.gpu(device.ordinal()) : Device.cpu();
@@ -51,11 +58,11 @@ final class TorchInterop {
   }
 
   static void run(Context ctx, List<DeviceBuffer> reads, List<DeviceBuffer> writes, Runnable code) {
-    runLent(ctx, reads, writes, lent -> code.run());
+    runWithInterop(ctx, reads, writes, lent -> code.run());
   }
 
   /** For code that may {@link #startWriting}. */
-  static void runLent(
+  static void runWithInterop(
       Context ctx, List<DeviceBuffer> reads, List<DeviceBuffer> writes, Consumer<Interop> code) {
     Device place = placeOf(ctx.device());
     if (place.isGpu()) {

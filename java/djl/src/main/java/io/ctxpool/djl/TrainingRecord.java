@@ -21,7 +21,7 @@ import java.util.TreeMap;
  *     checkpoint, and in one from before the model was initialized
  */
 record TrainingRecord(
-    Progress progress, long seed, List<String> moments, Map<String, Integer> updates) {
+    TrainingProgress progress, long seed, List<String> moments, Map<String, Integer> updates) {
   private static final int VERSION = 1;
 
   byte[] encode() {
@@ -48,7 +48,7 @@ record TrainingRecord(
   /** A listener saves no seed, so its record gets {@code defaultSeed}. */
   static TrainingRecord decode(byte[] state, long defaultSeed) {
     try (DataInputStream in = new DataInputStream(new ByteArrayInputStream(state))) {
-      Progress progress = Progress.decode(in.readNBytes(Progress.BYTES));
+      TrainingProgress progress = TrainingProgress.decode(in.readNBytes(TrainingProgress.BYTES));
       if (in.available() == 0) {
         return new TrainingRecord(progress, defaultSeed, List.of(), Map.of());
       }

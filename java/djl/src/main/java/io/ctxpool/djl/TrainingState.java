@@ -36,7 +36,7 @@ final class TrainingState implements Checkpointable {
   private final Set<ScopedParameter> withMoments = new HashSet<>();
   private volatile List<ScopedParameter> parameters = List.of();
   private volatile List<DeviceBuffer> buffers = List.of();
-  private volatile Progress progress = Progress.START;
+  private volatile TrainingProgress progress = TrainingProgress.START;
   private volatile long seed;
   private volatile @Nullable TrainingRecord restored;
   private boolean staleGradients;
@@ -47,11 +47,11 @@ final class TrainingState implements Checkpointable {
     this.seed = seed;
   }
 
-  Progress progress() {
+  TrainingProgress progress() {
     return progress;
   }
 
-  void advanceTo(Progress reached) {
+  void advanceTo(TrainingProgress reached) {
     progress = reached;
   }
 
@@ -146,7 +146,9 @@ final class TrainingState implements Checkpointable {
     parameters.forEach(parameter -> parameter.bind(ctx, /* keepArray= */ true));
   }
 
-  /** Otherwise the optimizer would make arrays of its own, outside the scope. */
+  /**
+   * Refuses a parameter whose moments are not in the scope, or the optimizer would make its own.
+   */
   void checkReadyToStep() {
     for (ScopedParameter parameter : parameters) {
       if (parameter.isTrained() && !withMoments.contains(parameter)) {
@@ -156,7 +158,9 @@ final class TrainingState implements Checkpointable {
     }
   }
 
-  /** Before the next step, since those of one that failed halfway would be added to. */
+  /**
+   * Has the next step start by zeroing the gradients, which a step that failed halfway has left.
+   */
   void dropGradients() {
     staleGradients = true;
   }
@@ -175,7 +179,7 @@ final class TrainingState implements Checkpointable {
   @Override
   public void restore(byte[] state) {
     TrainingRecord record = TrainingRecord.decode(state, seed);
-    // Noted even if it is refused, as the buffers have changed: no step may follow either.
+    // Kept even if the check fails. The buffers have changed already, so later steps must fail too.
     restored = record;
     progress = record.progress();
     seed = record.seed();
@@ -199,7 +203,7 @@ final class TrainingState implements Checkpointable {
 
   private void apply(Context ctx, TrainingRecord record) {
     // A listener's checkpoint has no moments and no counts, but it made one update for each batch.
-    int listeners = (int) Math.min(record.progress().batches(), Integer.MAX_VALUE);
+    int batches = (int) Math.min(record.progress().batches(), Integer.MAX_VALUE);
     Map<String, DeviceBuffer> present = scope.buffers();
     Map<String, Integer> counts = new HashMap<>();
     for (ScopedParameter parameter : parameters) {
@@ -211,7 +215,7 @@ final class TrainingState implements Checkpointable {
             .filter(Objects::nonNull)
             .forEach(ctx::zero);
       }
-      int count = record.updates().isEmpty() && parameter.isTrained() ? listeners : saved;
+      int count = record.updates().isEmpty() && parameter.isTrained() ? batches : saved;
       if (count > 0) {
         counts.put(parameter.id(), count);
       }

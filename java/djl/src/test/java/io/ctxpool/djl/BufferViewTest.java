@@ -1,5 +1,6 @@
 package io.ctxpool.djl;
 
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
@@ -92,7 +93,7 @@ class BufferViewTest extends DjlFixture {
           assertEquals(stream, LibTorch.currentStream(ordinal));
           throw new IllegalStateException("on purpose");
         };
-    assertFails(IllegalStateException.class, "on purpose", () -> write(filled(gpu), failing));
+    assertFails(IllegalStateException.class, () -> write(filled(gpu), failing), "on purpose");
     assertNotEquals(stream, LibTorch.currentStream(ordinal));
   }
 
@@ -167,7 +168,7 @@ class BufferViewTest extends DjlFixture {
     assertArrayEquals(new float[] {5, 6, 7, 8}, download(buffer));
     write(buffer, () -> view.intern(view.neg()));
     assertArrayEquals(new float[] {-5, -6, -7, -8}, download(buffer));
-    assertFails(REFUSED, "F32[3]", () -> view.intern(manager.ones(new Shape(3))));
+    assertFails(REFUSED, () -> view.intern(manager.ones(new Shape(3))), "F32[3]");
   }
 
   @Test
@@ -189,13 +190,13 @@ class BufferViewTest extends DjlFixture {
     NDManager closed = manager.newSubManager();
     closed.close();
 
-    assertFails(REFUSED, "BF16", () -> DjlBuffers.view(ctx(), brain, manager));
-    assertFails(REFUSED, "needs a manager on", () -> DjlBuffers.view(ctx(), buffer, elsewhere));
+    assertFails(REFUSED, () -> DjlBuffers.view(ctx(), brain, manager), "BF16");
+    assertFails(REFUSED, () -> DjlBuffers.view(ctx(), buffer, elsewhere), "needs a manager on");
     assertFails(
-        IllegalStateException.class, "closed", () -> DjlBuffers.view(ctx(), buffer, closed));
+        IllegalStateException.class, () -> DjlBuffers.view(ctx(), buffer, closed), "closed");
     Arrays.asList(buffer, brain).forEach(DeviceBuffer::close);
     assertFails(
-        IllegalStateException.class, "closed", () -> DjlBuffers.view(ctx(), buffer, manager));
+        IllegalStateException.class, () -> DjlBuffers.view(ctx(), buffer, manager), "closed");
     assertEquals(0, gpu.device(0).usedBytes());
   }
 

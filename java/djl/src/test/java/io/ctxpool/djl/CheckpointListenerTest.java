@@ -1,5 +1,6 @@
 package io.ctxpool.djl;
 
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
@@ -154,8 +155,8 @@ class CheckpointListenerTest extends DjlFixture {
     try (Trainer trainer = trainer(saver, linear(2))) {
       saver.initialize(trainer, INPUT);
       scope.allocate("parameters/bias", 0, DType.U8, 1);
-      assertFails(IllegalArgumentException.class, "bias", () -> fit(trainer, 1));
-      assertFails(CheckpointException.class, "only in part", () -> scope.checkpoint(dir));
+      assertFails(IllegalArgumentException.class, () -> fit(trainer, 1), "bias");
+      assertFails(CheckpointException.class, () -> scope.checkpoint(dir), "only in part");
     }
   }
 
@@ -170,30 +171,30 @@ class CheckpointListenerTest extends DjlFixture {
     try (Trainer deeper = trainer(next, normalised());
         Trainer wider = trainer(next, linear(2))) {
       assertFails(
-          IllegalArgumentException.class, "another model", () -> next.initialize(deeper, INPUT));
+          IllegalArgumentException.class, () -> next.initialize(deeper, INPUT), "another model");
 
       Shape other = new Shape(4, 5);
       wider.initialize(other);
       List<float[]> before = values(wider);
-      assertFails(IllegalArgumentException.class, "weight", () -> next.initialize(wider, other));
+      assertFails(IllegalArgumentException.class, () -> next.initialize(wider, other), "weight");
       assertArrayEquals(before.toArray(), values(wider).toArray());
     }
   }
 
   @Test
   void misuseIsRefusedWithItsRemedy() {
-    assertFails(IllegalArgumentException.class, "at least 1", () -> listener("a").everyBatches(0));
+    assertFails(IllegalArgumentException.class, () -> listener("a").everyBatches(0), "at least 1");
     CheckpointListener saver = listener("a").open();
-    assertFails(IllegalArgumentException.class, "djl-progress", () -> listener("a").open());
+    assertFails(IllegalArgumentException.class, () -> listener("a").open(), "djl-progress");
 
     try (Trainer plain = trainer(saver, linear(2));
         Trainer elsewhere = trainer(saver, linear(2), Device.gpu(7))) {
       plain.initialize(INPUT);
-      assertFails(IllegalStateException.class, "in place of", () -> fit(plain, 1));
+      assertFails(IllegalStateException.class, () -> fit(plain, 1), "in place of");
       assertFails(
-          IllegalArgumentException.class, "gpu(7)", () -> saver.initialize(elsewhere, INPUT));
+          IllegalArgumentException.class, () -> saver.initialize(elsewhere, INPUT), "gpu(7)");
       saver.initialize(plain, INPUT);
-      assertFails(IllegalStateException.class, "already", () -> saver.initialize(plain, INPUT));
+      assertFails(IllegalStateException.class, () -> saver.initialize(plain, INPUT), "already");
     }
   }
 

@@ -1,5 +1,6 @@
 package io.ctxpool.djl;
 
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
@@ -53,13 +54,13 @@ class DjlBuffersTest extends DjlFixture {
   void aManagerThatTakesNothingMoreLeavesNothingBehind() {
     NDArray array = manager.ones(new Shape(4));
     manager.cap();
-    assertFails(IllegalStateException.class, "capped", () -> DjlBuffers.toBuffer(ctx(), array));
+    assertFails(IllegalStateException.class, () -> DjlBuffers.toBuffer(ctx(), array), "capped");
     assertEquals(0, gpu.device(0).usedBytes());
 
     NDManager closed = NDManager.newBaseManager(device);
     closed.close();
     DeviceBuffer kept = gpu.allocate("w", 0, DType.F32, 4);
-    assertFails(IllegalStateException.class, "closed", () -> DjlBuffers.attach(closed, kept));
+    assertFails(IllegalStateException.class, () -> DjlBuffers.attach(closed, kept), "closed");
     assertFalse(kept.isClosed());
   }
 
@@ -128,11 +129,11 @@ class DjlBuffersTest extends DjlFixture {
     NDArray sparse = manager.ones(new Shape(2, 3)).toSparse(SparseFormat.COO);
     DeviceBuffer tiny = gpu.allocate("tiny", 0, DType.F8_E4M3, 2);
 
-    assertFails(REFUSED, "F32[3, 2]", () -> DjlBuffers.copy(ctx(), turned, w));
-    assertFails(REFUSED, "I32[2, 3]", () -> DjlBuffers.copy(ctx(), w, whole));
-    assertFails(REFUSED, "sparse", () -> DjlBuffers.copy(ctx(), w, sparse));
-    assertFails(REFUSED, "F8_E4M3", () -> DjlBuffers.toArray(ctx(), tiny, manager));
-    assertFails(REFUSED, "cannot be copied", () -> DjlBuffers.toBuffer(ctx(), manager.create("a")));
+    assertFails(REFUSED, () -> DjlBuffers.copy(ctx(), turned, w), "F32[3, 2]");
+    assertFails(REFUSED, () -> DjlBuffers.copy(ctx(), w, whole), "I32[2, 3]");
+    assertFails(REFUSED, () -> DjlBuffers.copy(ctx(), w, sparse), "sparse");
+    assertFails(REFUSED, () -> DjlBuffers.toArray(ctx(), tiny, manager), "F8_E4M3");
+    assertFails(REFUSED, () -> DjlBuffers.toBuffer(ctx(), manager.create("a")), "cannot be copied");
     assertEquals(6, whole.sum().getLong());
   }
 
@@ -141,7 +142,7 @@ class DjlBuffersTest extends DjlFixture {
   void aTypeThatWouldAbortTheEngineIsRefused(DType dtype) {
     needsPyTorch();
     DeviceBuffer buffer = gpu.allocate("w", 0, dtype, 2);
-    assertFails(REFUSED, "PyTorch", () -> DjlBuffers.toArray(ctx(), buffer, manager));
+    assertFails(REFUSED, () -> DjlBuffers.toArray(ctx(), buffer, manager), "PyTorch");
   }
 
   @Test
@@ -167,7 +168,7 @@ class DjlBuffersTest extends DjlFixture {
     assertEquals(array, DjlBuffers.toArray(ctx(), DjlBuffers.toBuffer(ctx(), array), onHost));
 
     DeviceBuffer huge = gpu.allocateUninitialized("huge", 0, DType.U8, 1L << 31);
-    assertFails(REFUSED, "2 GiB", () -> DjlBuffers.toArray(ctx(), huge, onHost));
+    assertFails(REFUSED, () -> DjlBuffers.toArray(ctx(), huge, onHost), "2 GiB");
   }
 
   @Test
@@ -195,15 +196,15 @@ class DjlBuffersTest extends DjlFixture {
   void anotherEngineIsToldThatOnlyPyTorchSharesMemory() {
     assumeFalse(isPyTorch, "needs another engine than PyTorch");
     DeviceBuffer w = gpu.allocate("w", 0, DType.F32, 2);
-    assertFails(REFUSED, "toArray", () -> DjlBuffers.view(ctx(), w, manager));
+    assertFails(REFUSED, () -> DjlBuffers.view(ctx(), w, manager), "toArray");
     assertFails(
         IllegalStateException.class,
-        "pytorch-engine",
-        () -> DjlBuffers.run(ctx(), List.of(), List.of(w), () -> {}));
+        () -> DjlBuffers.run(ctx(), List.of(), List.of(w), () -> {}),
+        "pytorch-engine");
     try (Model model = Model.newInstance("model")) {
       DefaultTrainingConfig config = new DefaultTrainingConfig(Loss.l2Loss());
       assertFails(
-          REFUSED, "CheckpointListener", () -> ScopedTrainer.open(gpu, pool, model, config));
+          REFUSED, () -> ScopedTrainer.open(gpu, pool, model, config), "CheckpointListener");
     }
   }
 

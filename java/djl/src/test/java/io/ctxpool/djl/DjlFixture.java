@@ -1,6 +1,5 @@
 package io.ctxpool.djl;
 
-import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import ai.djl.Device;
@@ -11,7 +10,6 @@ import io.ctxpool.ContextPool;
 import io.ctxpool.GpuRuntime;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeAll;
-import org.junit.jupiter.api.function.Executable;
 
 /**
  * Gives each test a runtime, a pool, and a manager of the engine on the class path. PyTorch's is on
@@ -33,10 +31,5 @@ abstract class DjlFixture {
   void close() {
     manager.close();
     gpu.close();
-  }
-
-  static void assertFails(Class<? extends Exception> type, String cause, Executable call) {
-    String message = assertThrows(type, call).getMessage();
-    assertTrue(message.contains(cause), message);
   }
 }

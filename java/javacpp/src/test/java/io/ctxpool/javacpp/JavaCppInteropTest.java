@@ -1,9 +1,8 @@
 package io.ctxpool.javacpp;
 
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
-import static org.junit.jupiter.api.Assertions.assertThrows;
-import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.ctxpool.Backend;
 import io.ctxpool.DType;
@@ -19,7 +18,6 @@ import org.bytedeco.javacpp.FloatPointer;
 import org.bytedeco.javacpp.Pointer;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
-import org.junit.jupiter.api.function.Executable;
 import org.junit.jupiter.api.io.TempDir;
 
 /** On the host back end, where JavaCPP's own native code can follow the pointers. */
@@ -71,8 +69,8 @@ class JavaCppInteropTest {
   void aBufferMustBeDeclaredAndOfThePointersType() {
     DeviceBuffer other = gpu.allocate("other", 0, DType.F32, 2);
     Class<IllegalArgumentException> refused = IllegalArgumentException.class;
-    assertFails(refused, "reads and writes", () -> writing(x, cuda -> cuda.floats(other)));
-    assertFails(refused, "[F64], not \"x\" F32", () -> writing(x, cuda -> cuda.doubles(x)));
+    assertFails(refused, () -> writing(x, cuda -> cuda.floats(other)), "reads and writes");
+    assertFails(refused, () -> writing(x, cuda -> cuda.doubles(x)), "[F64], not \"x\" F32");
     writing(x, cuda -> assertEquals(x.address(), cuda.floats(gpu.buffer("x")).address()));
   }
 
@@ -80,16 +78,16 @@ class JavaCppInteropTest {
   void nothingIsGivenAfterTheBlock() {
     AtomicReference<JavaCppInterop> kept = new AtomicReference<>();
     writing(x, kept::set);
-    assertFails(IllegalStateException.class, "closed", () -> kept.get().floats(x));
-    assertFails(IllegalStateException.class, "closed", () -> kept.get().stream());
+    assertFails(IllegalStateException.class, () -> kept.get().floats(x), "closed");
+    assertFails(IllegalStateException.class, () -> kept.get().stream(), "closed");
   }
 
   @Test
   void theHostBackEndGivesNothingThatWouldCrashCuda() {
-    assertFails(IllegalStateException.class, "no stream", () -> writing(x, JavaCppInterop::stream));
-    assertFails(IllegalStateException.class, "no cuBLAS", () -> writing(x, JavaCppInterop::cublas));
+    assertFails(IllegalStateException.class, () -> writing(x, JavaCppInterop::stream), "no stream");
+    assertFails(IllegalStateException.class, () -> writing(x, JavaCppInterop::cublas), "no cuBLAS");
     assertFails(
-        IllegalStateException.class, "no cuSOLVER", () -> writing(x, JavaCppInterop::cusolver));
+        IllegalStateException.class, () -> writing(x, JavaCppInterop::cusolver), "no cuSOLVER");
   }
 
   private void assertSpans(DType dtype, BiFunction<JavaCppInterop, DeviceBuffer, Pointer> view) {
@@ -109,10 +107,5 @@ class JavaCppInteropTest {
 
   private void writing(DeviceBuffer buffer, Consumer<JavaCppInterop> block) {
     JavaCppInterop.run(ctx, List.of(), List.of(buffer), block);
-  }
-
-  private static void assertFails(Class<? extends Exception> type, String cause, Executable call) {
-    String message = assertThrows(type, call).getMessage();
-    assertTrue(message.contains(cause), message);
   }
 }

@@ -1,5 +1,6 @@
 package io.ctxpool.onnxruntime;
 
+import static io.ctxpool.Failures.assertFails;
 import static io.ctxpool.onnxruntime.Graph.ANY;
 import static io.ctxpool.onnxruntime.Graph.FLOAT;
 import static io.ctxpool.onnxruntime.Models.WIDTH;

@@ -1,8 +1,6 @@
 package io.ctxpool.onnxruntime;
 
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
-import static org.junit.jupiter.api.Assertions.assertThrows;
-import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import ai.onnxruntime.OnnxTensor;
 import ai.onnxruntime.OrtEnvironment;
@@ -24,7 +22,6 @@ import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
-import org.junit.jupiter.api.function.Executable;
 
 /** Gives each test a runtime and a pool of four, on the back end that was asked for. */
 abstract class OnnxFixture {
@@ -122,13 +119,6 @@ abstract class OnnxFixture {
 
   static void assertClose(float[] expected, float[] actual) {
     assertArrayEquals(expected, actual, 1e-3f);
-  }
-
-  static void assertFails(Class<? extends Throwable> type, Executable call, String... causes) {
-    String message = String.valueOf(assertThrows(type, call).getMessage());
-    for (String cause : causes) {
-      assertTrue(message.contains(cause), () -> "no \"" + cause + "\" in: " + message);
-    }
   }
 
   interface Work {

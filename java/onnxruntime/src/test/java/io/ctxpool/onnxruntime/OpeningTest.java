@@ -1,5 +1,6 @@
 package io.ctxpool.onnxruntime;
 
+import static io.ctxpool.Failures.assertFails;
 import static io.ctxpool.onnxruntime.Graph.FLOAT;
 import static io.ctxpool.onnxruntime.Models.DENSE_BYTES;
 import static org.junit.jupiter.api.Assertions.assertEquals;

@@ -1,6 +1,5 @@
 package io.ctxpool.spark;
 
-import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.lang.management.ManagementFactory;
@@ -15,7 +14,6 @@ import javax.management.ObjectName;
 import org.apache.spark.api.java.JavaRDD;
 import org.apache.spark.api.java.JavaSparkContext;
 import org.apache.spark.api.java.function.Function;
-import org.junit.jupiter.api.function.Executable;
 
 /** Small jobs, whose tasks are told their partition, and ways to see what came of them. */
 final class Jobs {
@@ -67,13 +65,6 @@ final class Jobs {
     for (int round = 0; !condition.call(); round++) {
       assertTrue(round < 6000, "it never happened");
       Thread.sleep(10);
-    }
-  }
-
-  static void assertFails(Class<? extends Throwable> type, Executable call, String... words) {
-    String message = assertThrows(type, call).getMessage();
-    for (String word : words) {
-      assertTrue(message.contains(word), message);
     }
   }
 }

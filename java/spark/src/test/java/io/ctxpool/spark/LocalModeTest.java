@@ -1,7 +1,7 @@
 package io.ctxpool.spark;
 
 import static io.ctxpool.DType.I32;
-import static io.ctxpool.spark.Jobs.assertFails;
+import static io.ctxpool.Failures.assertFails;
 import static io.ctxpool.spark.Jobs.tasks;
 import static io.ctxpool.spark.Jobs.together;
 import static java.nio.charset.StandardCharsets.UTF_8;

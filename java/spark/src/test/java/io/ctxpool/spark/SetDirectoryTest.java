@@ -1,6 +1,6 @@
 package io.ctxpool.spark;
 
-import static io.ctxpool.spark.Jobs.assertFails;
+import static io.ctxpool.Failures.assertFails;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import io.ctxpool.CheckpointException;

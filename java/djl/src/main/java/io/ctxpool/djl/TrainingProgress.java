@@ -3,24 +3,24 @@ package io.ctxpool.djl;
 import java.nio.ByteBuffer;
 
 /** How far a training run has got. */
-record Progress(int epochs, long batchesInEpoch, long batches) {
+record TrainingProgress(int epochs, long batchesInEpoch, long batches) {
   /** The name that it is registered under, in the scope that it is saved with. */
   static final String STATE_NAME = "djl-progress";
 
-  static final Progress START = new Progress(0, 0, 0);
+  static final TrainingProgress START = new TrainingProgress(0, 0, 0);
   static final int BYTES = Integer.BYTES + 2 * Long.BYTES;
 
-  Progress afterBatch() {
-    return new Progress(epochs, batchesInEpoch + 1, batches + 1);
+  TrainingProgress afterBatch() {
+    return new TrainingProgress(epochs, batchesInEpoch + 1, batches + 1);
   }
 
   /** After a batch that is not the dataset's, so that the place in the epoch stays. */
-  Progress afterOwnBatch() {
-    return new Progress(epochs, batchesInEpoch, batches + 1);
+  TrainingProgress afterOwnBatch() {
+    return new TrainingProgress(epochs, batchesInEpoch, batches + 1);
   }
 
-  Progress afterEpoch() {
-    return new Progress(epochs + 1, 0, batches);
+  TrainingProgress afterEpoch() {
+    return new TrainingProgress(epochs + 1, 0, batches);
   }
 
   byte[] encode() {
@@ -31,12 +31,12 @@ record Progress(int epochs, long batchesInEpoch, long batches) {
         .array();
   }
 
-  static Progress decode(byte[] state) {
+  static TrainingProgress decode(byte[] state) {
     if (state.length != BYTES) {
       throw new IllegalArgumentException(
           "the saved progress takes " + state.length + " bytes, not " + BYTES);
     }
     ByteBuffer fields = ByteBuffer.wrap(state);
-    return new Progress(fields.getInt(), fields.getLong(), fields.getLong());
+    return new TrainingProgress(fields.getInt(), fields.getLong(), fields.getLong());
   }
 }
