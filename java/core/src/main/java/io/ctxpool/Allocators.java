@@ -31,8 +31,8 @@ final class Allocators {
   }
 
   /**
-   * Closes them all, and waits a while for the teardowns that their last calls will run. Closing
-   * the pools first spares it the calls that are only queued.
+   * Closes them all. One that is in use is torn down when its last call ends, so this waits a while
+   * for those, after closing the pools to fail the calls that are only queued.
    */
   void closeAll(Collection<ContextPool> pools) {
     under("").forEach(ScopeAllocator::close);

@@ -6,8 +6,9 @@ import java.util.concurrent.Callable;
 import org.jspecify.annotations.Nullable;
 
 /**
- * The application's {@link Checkpointable} or {@link ProgressListener}, as native code calls it. An
- * answer is a zero and the result, or a one and the text of what was thrown.
+ * The application's {@link Checkpointable} or {@link ProgressListener}, as native code calls it. No
+ * exception may reach native code, so each callback returns a byte 0 and then its result, or a byte
+ * 1 and then the text of what it threw.
  */
 final class Callbacks {
   private static final byte[] NOTHING = {};
@@ -31,17 +32,18 @@ final class Callbacks {
     return listener == null ? null : new Callbacks(null, listener);
   }
 
+  /** The id that this thread's own native calls will carry. Native code can only take an object. */
   long[] thread() {
     return new long[] {Calls.caller()};
   }
 
   byte[] save() {
-    return onAsker(
+    return onRequestingThread(
         () -> Objects.requireNonNull(Objects.requireNonNull(state).save(), "save() returned null"));
   }
 
   byte[] restore(byte[] saved) {
-    return onAsker(
+    return onRequestingThread(
         () -> {
           Objects.requireNonNull(state).restore(saved);
           return NOTHING;
@@ -49,21 +51,24 @@ final class Callbacks {
   }
 
   byte[] progress(long[] counts) {
-    return here(
+    return onThisThread(
         () -> {
           Objects.requireNonNull(listener).onProgress(new Progress(counts[0], counts[1]));
           return NOTHING;
         });
   }
 
-  private byte[] onAsker(Callable<byte[]> callback) {
+  /**
+   * A periodic, shutdown or remote request has no such thread, so its callback runs on this one.
+   */
+  private byte[] onRequestingThread(Callable<byte[]> callback) {
     Operation operation = Operation.current();
     return operation == null
-        ? here(callback)
+        ? onThisThread(callback)
         : operation.onCaller(() -> answer(callback, operation));
   }
 
-  private byte[] here(Callable<byte[]> callback) {
+  private byte[] onThisThread(Callable<byte[]> callback) {
     Thread thread = Thread.currentThread();
     ClassLoader before = thread.getContextClassLoader();
     thread.setContextClassLoader(loader);

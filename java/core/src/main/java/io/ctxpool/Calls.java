@@ -3,11 +3,12 @@ package io.ctxpool;
 import java.lang.ref.Reference;
 
 /**
- * Makes native calls that pass the gate, and does their waiting in Java: for a cut or a suspension
- * to end, for a scope to wake, and for memory to be freed.
+ * Makes the native calls that may have to wait: for a checkpoint or a suspension to end, for a
+ * scope to wake, or for memory. Waiting inside JNI would pin a virtual thread's carrier. So such a
+ * call throws at once, and this class parks or frees memory, and then repeats it.
  *
- * <p>A call is repeated after each wait. Whatever its lambda captures stays reachable until it
- * returns, so a buffer or lease cannot be reclaimed under it.
+ * <p>Whatever a call's lambda captures stays reachable until it returns, so a buffer or lease
+ * cannot be reclaimed under it.
  */
 final class Calls {
   interface Call {
@@ -26,7 +27,7 @@ final class Calls {
     this.pressure = pressure;
   }
 
-  /** Who the native library takes the current thread for, whichever carrier it is on. */
+  /** The current thread's id for the native library. A virtual thread's carrier would not do. */
   @SuppressWarnings("deprecation") // threadId() needs JDK 19.
   static long caller() {
     return Thread.currentThread().getId();

@@ -89,7 +89,8 @@ final class Daemons {
     thread.getUncaughtExceptionHandler().uncaughtException(thread, failure);
   }
 
-  static void serve(Hooks runtime) {
+  /** The first runtime starts the threads. */
+  static void register(Hooks runtime) {
     startStop.lock();
     try {
       if (pump == null) {
@@ -105,7 +106,8 @@ final class Daemons {
     }
   }
 
-  static void stopServing(Hooks runtime) {
+  /** The last runtime stops them. */
+  static void unregister(Hooks runtime) {
     startStop.lock();
     try {
       Thread events = pump;
@@ -113,7 +115,7 @@ final class Daemons {
         pump = null;
         reclaimer = null;
         Events.postStop();
-        // What was logged before the close is out when it returns.
+        // Waits for the log lines that are still queued.
         events.join(STOP_MILLIS);
       }
     } catch (InterruptedException e) {

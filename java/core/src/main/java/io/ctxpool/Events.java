@@ -12,7 +12,10 @@ import java.util.function.LongConsumer;
 import jdk.jfr.FlightRecorder;
 import org.jspecify.annotations.Nullable;
 
-/** What the native library has to tell Java. One daemon thread takes it, and never blocks on it. */
+/**
+ * Events from the native library: wake-ups, completed futures, log lines and JFR events. One daemon
+ * thread takes them in order, and hands anything that may block to a worker.
+ */
 final class Events {
   static final System.Logger LOG = System.getLogger("io.ctxpool");
 

@@ -3,15 +3,12 @@ package io.ctxpool;
 import org.jspecify.annotations.Nullable;
 
 /**
- * The shutdown hook that takes a runtime's final checkpoints and waits for its asynchronous ones,
- * and the wait for the former in a close.
+ * A runtime's shutdown hook, which waits for its asynchronous checkpoints and then takes its final
+ * ones.
  */
 final class FinalCheckpoints {
   private final long runtime;
   private volatile @Nullable Thread hook;
-
-  /** Never started: removing it as a hook tells whether the JVM is shutting down. */
-  private @Nullable Thread probe;
 
   FinalCheckpoints(long runtime) {
     this.runtime = runtime;
@@ -21,7 +18,6 @@ final class FinalCheckpoints {
     if (hook == null) {
       Thread thread = Daemons.thread("ctxpool-shutdown", this::takeAndReport);
       Runtime.getRuntime().addShutdownHook(thread);
-      probe = Daemons.thread("ctxpool-probe", () -> {});
       hook = thread;
     }
   }
@@ -35,18 +31,22 @@ final class FinalCheckpoints {
     }
   }
 
-  /** Waits for one that may have begun too late for the hook to see it. */
+  /**
+   * If the JVM is already exiting, the hook may have missed that checkpoint, so its caller waits.
+   */
   void afterAsync() {
-    if (hook == null || isDue()) {
+    if (hook == null || isExiting()) {
       report(NativeCheckpoints.awaitWrites(runtime));
     }
   }
 
   /**
-   * Hooks run in no order, so a close of a scope, buffer or state may come before ours has started.
+   * Call before closing a scope, a named buffer or registered state. Shutdown hooks run in no
+   * order, so the application's may get here before ours has started. The final checkpoints are
+   * then taken now, while there is still something to save.
    */
   void beforeClose() {
-    if (hook != null && isDue() && mayWait()) {
+    if (hook != null && isExiting() && mayWait()) {
       Operation.run(operation -> NativeCheckpoints.terminate(operation.caller, runtime));
     }
   }
@@ -55,12 +55,12 @@ final class FinalCheckpoints {
   synchronized void removeHook() {
     if (hook != null && removeUnlessExiting(hook)) {
       hook = null;
-      probe = null;
     }
   }
 
-  private synchronized boolean isDue() {
-    return probe != null && !removeUnlessExiting(probe);
+  /** The JVM tells only by refusing to remove a hook, whether or not the thread is one. */
+  private static boolean isExiting() {
+    return !removeUnlessExiting(Thread.currentThread());
   }
 
   /** In a callback or an interop block, the checkpoint would be waiting for this thread. */
@@ -68,7 +68,7 @@ final class FinalCheckpoints {
     try {
       NativeRuntime.checkMayCut(Calls.caller(), runtime);
       return true;
-    } catch (IllegalStateException inTheWayOrClosed) {
+    } catch (IllegalStateException cannotCut) {
       return false;
     }
   }

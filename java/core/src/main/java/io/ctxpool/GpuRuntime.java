@@ -44,7 +44,8 @@ public final class GpuRuntime extends Scope {
   final FinalCheckpoints finals;
 
   /** The checkpoints whose futures may not have completed. A close returns after they have. */
-  final Queue<CompletableFuture<CheckpointResult>> writing = new ConcurrentLinkedQueue<>();
+  final Queue<CompletableFuture<CheckpointResult>> pendingCheckpoints =
+      new ConcurrentLinkedQueue<>();
 
   private final Backend backend;
   private final List<Device> devices;
@@ -331,7 +332,7 @@ public final class GpuRuntime extends Scope {
         }
         closed = true;
         Daemons.runAndWait(() -> NativeRuntime.close(handle));
-        writing.forEach(durable -> durable.handle((saved, failure) -> true).join());
+        pendingCheckpoints.forEach(durable -> durable.handle((saved, failure) -> true).join());
         closeOrphanedAllocators();
         forgetAll();
       }
@@ -354,7 +355,7 @@ public final class GpuRuntime extends Scope {
     finals.removeHook();
     Resource.closeAll(this);
     NativeRuntime.forgetScope(scopeHandle);
-    Daemons.stopServing(hooks);
+    Daemons.unregister(hooks);
   }
 
   @Override
@@ -458,7 +459,7 @@ public final class GpuRuntime extends Scope {
     GpuRuntime open(boolean faulty) {
       NativeLibrary.load();
       Hooks hooks = new Hooks(new MemoryPressure(listener));
-      Daemons.serve(hooks);
+      Daemons.register(hooks);
       GpuRuntime runtime;
       try {
         runtime =
@@ -466,7 +467,7 @@ public final class GpuRuntime extends Scope {
                 NativeRuntime.open(chosen.toArray(String[]::new), properties(), hooks, faulty),
                 hooks);
       } catch (RuntimeException | Error e) {
-        Daemons.stopServing(hooks);
+        Daemons.unregister(hooks);
         throw e;
       }
       runtime.beans.add(runtime);

@@ -16,13 +16,15 @@ final class Hooks {
     this.pressure = pressure;
   }
 
-  /** The next step of the ladder for a native thread, or none. */
+  /**
+   * {@link MemoryPressure#step} for a native thread. It returns the next step, or none to give up.
+   */
   int[] relieve(int device, long bytes, int step, boolean willWait) {
     int next = pressure.step(device, bytes, step, MemoryPressure.progress(), willWait);
     return next == MemoryPressure.GIVE_UP ? new int[0] : new int[] {next};
   }
 
-  /** The ids and names, in turn, of those who hold or wait for a context. */
+  /** Each owner's id and then its name, for those who hold or wait for a context. */
   String[] names() {
     Map<Long, String> names = new HashMap<>();
     pools.forEach(pool -> pool.nameOwners(names::put));
@@ -31,6 +33,7 @@ final class Hooks {
         .toArray(String[]::new);
   }
 
+  /** Replaces lone surrogates, which a Rust string cannot hold. */
   private static String wellFormed(String text) {
     return new String(text.getBytes(StandardCharsets.UTF_8), StandardCharsets.UTF_8);
   }

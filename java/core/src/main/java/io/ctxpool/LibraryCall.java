@@ -14,10 +14,12 @@ final class LibraryCall<T> {
   /** Why an allocation was refused, if the call then failed. */
   @Nullable RuntimeException refusal;
 
-  /** What the call would have had, with the block that was refused. */
+  /** The bytes that the call held when it was refused, plus the block that it asked for. */
   long neededBytes;
 
-  /** The room that it could wait for, or 0 if nothing that was in its way will go by itself. */
+  /**
+   * The most bytes that it could get by waiting for other work to end. 0 if waiting cannot help.
+   */
   long awaitableBytes;
 
   LibraryCall(Callable<T> code, int device) {

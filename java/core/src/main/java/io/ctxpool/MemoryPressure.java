@@ -10,9 +10,9 @@ import javax.management.ObjectName;
 import org.jspecify.annotations.Nullable;
 
 /**
- * The JVM's rungs of the ladder for when memory runs out: one garbage collection shared by all who
- * wait, for as long as collections find something, and then the application's listener, for as long
- * as it frees something.
+ * What the JVM can do when the native library has found no room. It collects garbage, for as long
+ * as that reclaims buffers, with one collection shared by all who wait. Then it calls the
+ * application's listener, for as long as that frees something.
  *
  * <p>A service that evicts through its listener would pay for a collection each time. So after one
  * that found nothing, the listener goes first for a while, and a collection runs only if that was
@@ -24,8 +24,9 @@ final class MemoryPressure {
   /** Other threads can keep making garbage while a request that will never fit keeps trying. */
   private static final int MOST_ROUNDS = 64;
 
-  // A step counts the collections in its low byte, and in the next the times that others took what
-  // the listener freed.
+  // A step is all that one allocation has tried, packed in an int so that native code can keep it.
+  // Byte 0 counts collections. Byte 1 counts races: another thread took what the listener freed.
+  // The two flags say that collections, and the listener, have nothing more to give.
   private static final int RACE = 1 << 8;
   private static final int COLLECTED = 1 << 16;
   private static final int LISTENED = 1 << 17;
@@ -63,17 +64,22 @@ final class MemoryPressure {
   }
 
   /**
-   * Takes one step, and returns the next if the allocation is worth trying again. One that {@code
-   * willWait} does not fail afterwards, so it needs no last collection.
+   * Tries the next remedy, and returns the step to pass if the allocation fails again, or {@link
+   * #GIVE_UP}.
+   *
+   * @param step 0 at first
+   * @param before {@link #progress} from before the allocation was tried
+   * @param willWait whether the request goes on waiting in a queue rather than fail, so that no
+   *     collection is needed as a last resort
    */
   int step(int device, long bytes, int step, long before, boolean willWait) {
     MemoryPressureListener asked =
         (step & LISTENED) == 0 && inListener.get() == null ? listener : null;
-    boolean isDue =
+    boolean mayCollect =
         asked == null
             ? !willWait
             : pauseNanos == 0 || System.nanoTime() - fruitlessAt >= pauseNanos;
-    if (isDue && (step & COLLECTED) == 0 && step % RACE < MOST_ROUNDS) {
+    if (mayCollect && (step & COLLECTED) == 0 && step % RACE < MOST_ROUNDS) {
       if (collectShared(before)) {
         return step + 1;
       }

@@ -17,17 +17,21 @@ import org.jspecify.annotations.Nullable;
  * application's callbacks, so they find its locks and thread-locals as it left them.
  */
 final class Operation {
-  /** An interrupt ends a wait, and should not end an operation that had none. */
+  /**
+   * An interrupt counts only after this long, so an operation that need not wait still succeeds.
+   */
   private static final long GRACE_NANOS = TimeUnit.MILLISECONDS.toNanos(50);
 
   /** Set on the worker. */
   private static final ThreadLocal<Operation> CURRENT = new ThreadLocal<>();
 
-  /** Who the worker acts for. */
+  /**
+   * The id of the thread that asked, which the worker passes to native code in place of its own.
+   */
   final long caller = Calls.caller();
 
   private final long startNanos = System.nanoTime();
-  private final BlockingQueue<Runnable> mailbox = new LinkedBlockingQueue<>();
+  private final BlockingQueue<Runnable> callbacks = new LinkedBlockingQueue<>();
   private volatile boolean interrupted;
   private volatile boolean ended;
   private volatile @Nullable Throwable failure;
@@ -35,7 +39,10 @@ final class Operation {
 
   private Operation() {}
 
-  /** Makes a call that asks for a cut. What {@code call} captures stays reachable meanwhile. */
+  /**
+   * Makes a call that needs a cut: a moment with no open lease. A thread whose own lease or
+   * callback would prevent that is refused. What {@code call} captures stays reachable meanwhile.
+   */
   static <T> T cut(GpuRuntime runtime, Function<Operation, T> call) {
     NativeRuntime.checkMayCut(Calls.caller(), runtime.handle);
     return get(call);
@@ -62,9 +69,9 @@ final class Operation {
     Daemons.execute(() -> operation.work(call, result));
     while (!operation.ended) {
       try {
-        Runnable letter = operation.mailbox.poll(Events.RECHECK_NANOS, TimeUnit.NANOSECONDS);
-        if (letter != null) {
-          letter.run();
+        Runnable callback = operation.callbacks.poll(Events.RECHECK_NANOS, TimeUnit.NANOSECONDS);
+        if (callback != null) {
+          callback.run();
         }
       } catch (InterruptedException e) {
         operation.interrupted = true;
@@ -91,7 +98,7 @@ final class Operation {
     } finally {
       ended = true;
       CURRENT.remove();
-      mailbox.add(() -> {});
+      callbacks.add(() -> {}); // Wakes the caller.
       Reference.reachabilityFence(call);
     }
   }
@@ -120,7 +127,7 @@ final class Operation {
 
   /** Has the caller run a callback, which must not throw, and waits for its answer. */
   byte[] onCaller(Supplier<byte[]> callback) {
-    return CompletableFuture.supplyAsync(callback, mailbox::add).join();
+    return CompletableFuture.supplyAsync(callback, callbacks::add).join();
   }
 
   /** Keeps what a callback threw, as the cause of the failure that follows. */

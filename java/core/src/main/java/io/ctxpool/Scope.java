@@ -80,7 +80,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    */
   public Map<String, Scope> scopes() {
     Map<String, Scope> scopes = new LinkedHashMap<>();
-    for (long handle : ask(NativeRuntime::scopes)) {
+    for (long handle : withHandle(NativeRuntime::scopes)) {
       String name = NativeRuntime.scopeName(handle).substring(prefix.length());
       scopes.put(name, inner(handle, name));
     }
@@ -91,7 +91,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * The bytes in the buffers and allocators of this scope and those inside it, wherever they are.
    */
   public long sizeBytes() {
-    return ask(NativeRuntime::scopeBytes);
+    return withHandle(NativeRuntime::scopeBytes);
   }
 
   /**
@@ -100,12 +100,12 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * farthest from the device.
    */
   public Residency residency() {
-    return Residency.of(ask(NativeResidency::residency));
+    return Residency.of(withHandle(NativeResidency::residency));
   }
 
   /** Its hits, moves and waits. The runtime's include those of scopes that have closed. */
   public ResidencyStats residencyStats() {
-    return new ResidencyStats(ask(NativeResidency::stats));
+    return new ResidencyStats(withHandle(NativeResidency::stats));
   }
 
   /**
@@ -176,7 +176,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   public ScopeAllocator allocator(int device, Runnable teardown) {
     ScopeAllocator allocator = new ScopeAllocator(this, device, teardown);
     runtime().allocators.add(allocator);
-    // A close that came meanwhile may have missed it.
+    // If the scope closed meanwhile, it may not have seen this allocator.
     if (isClosed()) {
       allocator.close();
     }
@@ -196,7 +196,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /** The buffers now in this scope and those inside it, by their names in this scope, in order. */
   public Map<String, DeviceBuffer> buffers() {
-    return byLocalName(ask(NativeRuntime::buffers));
+    return byLocalName(withHandle(NativeRuntime::buffers));
   }
 
   /**
@@ -366,7 +366,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
    * ends this, and so does {@link #markWhole}.
    */
   public boolean isTorn() {
-    return ask(NativeCheckpoints::isTorn);
+    return withHandle(NativeCheckpoints::isTorn);
   }
 
   /**
@@ -463,7 +463,8 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   @Override
   public void close() {
     runtime().finals.beforeClose();
-    // While their blocks can still be woken, and never those of a newer scope of this name.
+    // Allocators close first, since a teardown may read blocks that only an open scope can wake.
+    // If this scope has closed already, those under its name may belong to a newer one.
     if (!isClosed()) {
       runtime().allocators.under(prefix).forEach(ScopeAllocator::close);
     }
@@ -480,7 +481,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   }
 
   private boolean isClosed() {
-    return ask(NativeRuntime::isScopeClosed);
+    return withHandle(NativeRuntime::isScopeClosed);
   }
 
   @Override
@@ -490,7 +491,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
 
   /** The device for a lease that names it, or -1. */
   int home(boolean evictableOnly) {
-    return ask(handle -> NativeResidency.home(handle, evictableOnly));
+    return withHandle(handle -> NativeResidency.home(handle, evictableOnly));
   }
 
   private Scope inner(long handle, String name) {
@@ -503,7 +504,7 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
     return new ScopeStorage(this, runtime());
   }
 
-  private <T> T ask(LongFunction<T> call) {
+  private <T> T withHandle(LongFunction<T> call) {
     try {
       return call.apply(scopeHandle);
     } finally {

@@ -163,7 +163,7 @@ public final class ScopeAllocator implements AutoCloseable {
       throw new IllegalStateException(this + " is closed");
     }
     try {
-      LibraryCall<T> last = untilNotRefused(pool, work, call::call);
+      LibraryCall<T> last = retryWhileRefused(pool, work, call::call);
       if (last.failure instanceof Error error) {
         throw error;
       } else if (last.failure != null) {
@@ -177,15 +177,18 @@ public final class ScopeAllocator implements AutoCloseable {
     }
   }
 
-  /** Holds nothing between tries, so that two that are short never wait for each other. */
-  private <T> LibraryCall<T> untilNotRefused(ContextPool pool, Work work, Callable<T> call) {
+  /**
+   * Repeats the call for as long as it is refused memory and more may be had. Each try has a lease
+   * of its own, so two calls that are short of memory never wait for what the other holds.
+   */
+  private <T> LibraryCall<T> retryWhileRefused(ContextPool pool, Work work, Callable<T> call) {
     long deadline = System.nanoTime() + pool.timeoutNanos;
     long reserve = Math.min(work.expectedBytes, NativeAllocator.mostForARun(handle));
     RuntimeException refusal = null;
     for (int step = 0; step != MemoryPressure.GIVE_UP; ) {
       long progress = MemoryPressure.progress();
       LibraryCall<T> attempt = new LibraryCall<>(call, device.index());
-      try (Lease lease = pool.acquire(lease(work, reserve, deadline))) {
+      try (Lease lease = pool.acquire(leaseOptions(work, reserve, deadline))) {
         long peak = enter(lease, work, attempt);
         if (attempt.failure == null) {
           work.peak.accept(peak);
@@ -206,7 +209,7 @@ public final class ScopeAllocator implements AutoCloseable {
       }
       long needed = attempt.neededBytes;
       if (needed <= attempt.awaitableBytes && System.nanoTime() - deadline < 0) {
-        // It was refused before its peak, so it asks for more than it is known to need.
+        // The call stopped before its peak, so reserve up to half as much again as it had reached.
         long least = Math.min(Math.max(needed, reserve), attempt.awaitableBytes);
         reserve = least + Math.min(least, attempt.awaitableBytes - least) / 2;
       } else {
@@ -219,7 +222,7 @@ public final class ScopeAllocator implements AutoCloseable {
     throw Objects.requireNonNull(refusal);
   }
 
-  private AcquireOptions lease(Work work, long reserve, long deadline) {
+  private AcquireOptions leaseOptions(Work work, long reserve, long deadline) {
     boolean writesElsewhere =
         work.writes.stream()
             .map(DeviceBuffer::name)
@@ -264,7 +267,9 @@ public final class ScopeAllocator implements AutoCloseable {
     try {
       device.runtime.calls.run(caller -> NativeAllocator.tearDown(caller, handle, call));
     } catch (GpuException | IllegalStateException unreachable) {
-      // On a GPU a teardown never reads the blocks. On the host it may, and they are not there.
+      // The device has failed or closed, so the blocks cannot be woken. A teardown may read them
+      // only
+      // on the host back end, so on a GPU it is still safe to run.
       if (device.backend() == Backend.CUDA) {
         var unused = call.enter();
       } else {

@@ -33,11 +33,11 @@ record ScopeStorage(Scope scope, GpuRuntime runtime) {
     Daemons.complete(
         durable,
         () -> durable.complete(new CheckpointResult(NativeCheckpoints.awaitCheckpoint(pending))));
-    runtime.writing.removeIf(CompletableFuture::isDone);
-    // The caller's is a copy, so that cancelling it does not keep a close from waiting.
+    runtime.pendingCheckpoints.removeIf(CompletableFuture::isDone);
+    // The caller gets a copy, so that the runtime's close still waits for the write after a cancel.
     CompletableFuture<CheckpointResult> copy = durable.copy();
-    runtime.writing.add(durable);
-    runtime.writing.add(copy);
+    runtime.pendingCheckpoints.add(durable);
+    runtime.pendingCheckpoints.add(copy);
     runtime.finals.afterAsync();
     return copy;
   }

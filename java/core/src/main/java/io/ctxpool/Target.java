@@ -6,10 +6,12 @@ import java.util.Objects;
 import org.jspecify.annotations.Nullable;
 
 /**
- * Where calls go: to a pool's context, or with a pool of 0 into a recorder.
+ * What a BLAS call or a launch is made on: a context, which runs it, or a recorder, which keeps it.
  *
+ * @param pool the context's pool, or 0 for a recorder
+ * @param token the context's token, or the recorder's handle
  * @param owner that context or recorder, which a call must keep reachable
- * @param recorded the buffers that a recorder's calls have used
+ * @param recorded the buffers that a recorder's calls have used, or null for a context
  */
 record Target(
     Calls calls, long pool, long token, Object owner, @Nullable List<DeviceBuffer> recorded) {

@@ -18,14 +18,14 @@ import org.jspecify.annotations.Nullable;
  * @param <T> what the task returns
  */
 public final class TaskFuture<T extends @Nullable Object> extends CompletableFuture<T> {
-  /** How the scheduler was told that it ended. */
-  record Ending(int device, long nanos, long bytes, @Nullable Blame blame) {}
+  /** Where it ran, what it used, and why it failed if it did. The device is -1 if it never ran. */
+  record Outcome(int device, long nanos, long bytes, @Nullable RootCause rootCause) {}
 
   /** The task that failed first in a chain of dependants, and why. */
-  record Blame(long id, Throwable error) {}
+  record RootCause(long id, Throwable error) {}
 
   final Coordinator coordinator;
-  volatile @Nullable Ending ending;
+  volatile @Nullable Outcome outcome;
   private final long id;
 
   TaskFuture(Coordinator coordinator, long id) {
@@ -64,11 +64,11 @@ public final class TaskFuture<T extends @Nullable Object> extends CompletableFut
   public TaskResult<T> result() {
     try {
       T value = get();
-      return new TaskResult<>(id, ending, value, null);
+      return new TaskResult<>(id, outcome, value, null);
     } catch (ExecutionException | CancellationException failure) {
       // The error as it was given, which get() wraps differently on different JDKs.
       Throwable error = handle((value, cause) -> cause).join();
-      return new TaskResult<>(id, ending, null, error);
+      return new TaskResult<>(id, outcome, null, error);
     } catch (InterruptedException e) {
       throw Errors.interrupted("task " + id);
     }

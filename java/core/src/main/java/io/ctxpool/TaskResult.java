@@ -12,17 +12,17 @@ import org.jspecify.annotations.Nullable;
  * @param <T> what the task returns
  */
 public final class TaskResult<T extends @Nullable Object> {
-  private static final TaskFuture.Ending NEVER_RAN = new TaskFuture.Ending(-1, 0, 0, null);
+  private static final TaskFuture.Outcome NEVER_RAN = new TaskFuture.Outcome(-1, 0, 0, null);
 
   private final long id;
-  private final TaskFuture.Ending ending;
+  private final TaskFuture.Outcome outcome;
   private final @Nullable T value;
   private final @Nullable Throwable error;
 
   TaskResult(
-      long id, TaskFuture.@Nullable Ending ending, @Nullable T value, @Nullable Throwable error) {
+      long id, TaskFuture.@Nullable Outcome outcome, @Nullable T value, @Nullable Throwable error) {
     this.id = id;
-    this.ending = ending == null ? NEVER_RAN : ending;
+    this.outcome = outcome == null ? NEVER_RAN : outcome;
     this.value = value;
     this.error = error;
   }
@@ -34,17 +34,17 @@ public final class TaskResult<T extends @Nullable Object> {
 
   /** Where it ran. Empty if it never started, or was given up while it ran. */
   public OptionalInt device() {
-    return ending.device() < 0 ? OptionalInt.empty() : OptionalInt.of(ending.device());
+    return outcome.device() < 0 ? OptionalInt.empty() : OptionalInt.of(outcome.device());
   }
 
   /** By the device's clock, from its first call to the end of its work. */
   public Duration deviceTime() {
-    return Duration.ofNanos(ending.nanos());
+    return Duration.ofNanos(outcome.nanos());
   }
 
   /** The bytes of device buffers that its calls read or wrote, each counted once. */
   public long memoryBytes() {
-    return ending.bytes();
+    return outcome.bytes();
   }
 
   /**
@@ -67,7 +67,7 @@ public final class TaskResult<T extends @Nullable Object> {
 
   @Override
   public String toString() {
-    String where = ending.device() < 0 ? "" : " on device " + ending.device();
+    String where = outcome.device() < 0 ? "" : " on device " + outcome.device();
     return "task " + id + where + ": " + (error != null ? error : value);
   }
 }

@@ -1,7 +1,7 @@
 package io.ctxpool;
 
-import io.ctxpool.TaskFuture.Blame;
-import io.ctxpool.TaskFuture.Ending;
+import io.ctxpool.TaskFuture.Outcome;
+import io.ctxpool.TaskFuture.RootCause;
 import java.lang.ref.Reference;
 import java.util.Arrays;
 import java.util.List;
@@ -21,7 +21,10 @@ final class TaskRunner {
 
   final long handle;
   private final ContextPool pool;
+
+  /** The waiter that the scheduler wakes when it wants another thread. */
   private final long spawner;
+
   private final Map<Long, Job<?>> jobs = new ConcurrentHashMap<>();
 
   TaskRunner(ContextPool pool) {
@@ -41,7 +44,7 @@ final class TaskRunner {
     jobs.put(future.id(), new Job<>(future, task.body, after));
     boolean submitted = false;
     try {
-      // It is refused only if a dependency has just ended, which the next look will show.
+      // The scheduler refuses it if a dependency has ended since the list was made. Make it again.
       while (!submitted) {
         submitted =
             NativeCoordinator.submit(
@@ -66,10 +69,10 @@ final class TaskRunner {
     long[] ids = new long[tasks.size()];
     int count = 0;
     for (TaskFuture<?> task : tasks) {
-      Ending ending = task.ending;
-      if (ending == null) {
+      Outcome outcome = task.outcome;
+      if (outcome == null) {
         ids[count++] = task.id();
-      } else if (ending.blame() != null) {
+      } else if (outcome.rootCause() != null) {
         return null;
       }
     }
@@ -77,20 +80,22 @@ final class TaskRunner {
   }
 
   private void work() {
+    // Native calls return an error's code, then two numbers: from next, the task's id and its
+    // context's token; from end, its nanoseconds and bytes.
     long[] fields = new long[3];
     NativeCoordinator.arrive(handle);
     while (true) {
       String refusal = NativeCoordinator.next(Calls.caller(), handle, fields);
-      if (fields[1] == 0 || !carryOut(fields[1], fields[2], error(refusal, fields), fields)) {
+      if (fields[1] == 0 || !runOrSkip(fields[1], fields[2], error(refusal, fields), fields)) {
         return;
       }
-      // A body's interrupt is not the next one's business.
+      // A body may have left its thread interrupted.
       var unused = Thread.interrupted();
     }
   }
 
   /** Returns false if the runtime has closed. */
-  private boolean carryOut(long id, long token, @Nullable Throwable refusal, long[] fields) {
+  private boolean runOrSkip(long id, long token, @Nullable Throwable refusal, long[] fields) {
     Job<?> job = jobs.get(id);
     if (job == null) {
       return false;
@@ -99,7 +104,7 @@ final class TaskRunner {
       if (token != 0) {
         run(job, new Context(pool, token), fields);
       } else if (refusal != null) {
-        finish(job, new Ending(-1, 0, 0, new Blame(id, refusal)));
+        finish(job, new Outcome(-1, 0, 0, new RootCause(id, refusal)));
         job.future.completeExceptionally(refusal);
       } else {
         skip(job);
@@ -108,7 +113,7 @@ final class TaskRunner {
       // Such as an OutOfMemoryError after its body. It and its dependents must still end.
       job.future.completeExceptionally(e);
       if (jobs.containsKey(id)) {
-        finish(job, new Ending(-1, 0, 0, new Blame(id, e)));
+        finish(job, new Outcome(-1, 0, 0, new RootCause(id, e)));
       }
     }
     return true;
@@ -128,8 +133,8 @@ final class TaskRunner {
     if (error == null && job.future.isCompletedExceptionally()) {
       error = new CancellationException("it was cancelled while it ran");
     }
-    Blame blame = error == null ? null : new Blame(job.future.id(), error);
-    finish(job, new Ending(ctx.device().index(), fields[1], fields[2], blame));
+    RootCause rootCause = error == null ? null : new RootCause(job.future.id(), error);
+    finish(job, new Outcome(ctx.device().index(), fields[1], fields[2], rootCause));
     if (error == null) {
       job.future.complete(value);
     } else {
@@ -139,20 +144,23 @@ final class TaskRunner {
 
   private void skip(Job<?> job) {
     for (TaskFuture<?> dependency : job.after) {
-      Ending ending = dependency.ending;
-      Blame blame = ending == null ? null : ending.blame();
-      if (blame != null) {
-        finish(job, new Ending(-1, 0, 0, blame));
-        job.future.completeExceptionally(new Skipped(blame));
+      Outcome outcome = dependency.outcome;
+      RootCause rootCause = outcome == null ? null : outcome.rootCause();
+      if (rootCause != null) {
+        finish(job, new Outcome(-1, 0, 0, rootCause));
+        job.future.completeExceptionally(new Skipped(rootCause));
         return;
       }
     }
   }
 
-  /** In this order, so that whoever finds the task gone from the scheduler finds how it ended. */
-  private void finish(Job<?> job, Ending ending) {
-    job.future.ending = ending;
-    NativeCoordinator.finish(handle, job.future.id(), ending.blame() == null);
+  /**
+   * Sets the outcome first, since {@link #submit} reads it once the scheduler has forgotten the
+   * task.
+   */
+  private void finish(Job<?> job, Outcome outcome) {
+    job.future.outcome = outcome;
+    NativeCoordinator.finish(handle, job.future.id(), outcome.rootCause() == null);
     jobs.remove(job.future.id());
   }
 
@@ -181,9 +189,10 @@ final class TaskRunner {
     private static final long serialVersionUID = 1;
 
     @SuppressWarnings("UnnecessaryInitCause") // CancellationException has no constructor for one.
-    Skipped(Blame blame) {
-      super("this task did not run, because it depends on task " + blame.id() + ", which failed");
-      initCause(blame.error());
+    Skipped(RootCause rootCause) {
+      super(
+          "this task did not run, because it depends on task " + rootCause.id() + ", which failed");
+      initCause(rootCause.error());
     }
 
     @Override

@@ -17,7 +17,7 @@ public final class ContextPoolMetrics implements MeterBinder, AutoCloseable {
     this(pool, Tags.empty());
   }
 
-  /** With further tags, such as tell apart pools of the same name. */
+  /** With further tags, for example to tell apart pools of the same name. */
   public ContextPoolMetrics(ContextPool pool, Iterable<Tag> tags) {
     this.pool = pool;
     this.tags = Tags.of(tags).and("pool", pool.name());

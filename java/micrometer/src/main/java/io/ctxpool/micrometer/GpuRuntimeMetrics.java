@@ -29,7 +29,7 @@ public final class GpuRuntimeMetrics implements MeterBinder, AutoCloseable {
     this(gpu, Tags.empty());
   }
 
-  /** With further tags, such as tell apart two runtimes. */
+  /** With further tags, for example to tell apart two runtimes. */
   public GpuRuntimeMetrics(GpuRuntime gpu, Iterable<Tag> tags) {
     this.gpu = Objects.requireNonNull(gpu, "gpu");
     this.tags = Tags.of(tags);
@@ -74,29 +74,20 @@ public final class GpuRuntimeMetrics implements MeterBinder, AutoCloseable {
   private void bind(Device device, MeterRegistry registry) {
     meters
         .in(registry, tags.and("device", Integer.toString(device.index())))
-        .gauge("memory.used", BYTES, "In live buffers", () -> (double) device.usedBytes())
-        .gauge(
-            "memory.named",
-            BYTES,
-            "In named buffers",
-            () -> (double) device.memoryStats().namedBytes())
+        .gauge("memory.used", BYTES, "In live buffers", device::usedBytes)
+        .gauge("memory.named", BYTES, "In named buffers", () -> device.memoryStats().namedBytes())
         .gauge(
             "memory.mapped",
             BYTES,
             "Taken from the driver",
-            () -> (double) device.memoryStats().mappedBytes())
+            () -> device.memoryStats().mappedBytes())
         .gauge(
             "memory.limit",
             BYTES,
             "The most that buffers may take",
-            () -> (double) device.memoryStats().limitBytes())
-        .gauge(
-            "memory.room",
-            BYTES,
-            "Left under the limit",
-            () -> (double) device.memoryStats().roomBytes())
-        .gauge(
-            "memory.buffers", null, "Live buffers", () -> (double) device.memoryStats().buffers());
+            () -> device.memoryStats().limitBytes())
+        .gauge("memory.room", BYTES, "Left under the limit", () -> device.memoryStats().roomBytes())
+        .gauge("memory.buffers", null, "Live buffers", () -> device.memoryStats().buffers());
   }
 
   private void bindResidency(MeterRegistry registry) {
@@ -123,16 +114,9 @@ public final class GpuRuntimeMetrics implements MeterBinder, AutoCloseable {
     for (Residency place : Residency.values()) {
       meters
           .in(registry, tags.and("residency", place.name().toLowerCase(Locale.ROOT)))
+          .gauge("scopes.open", null, "Evictable scopes", () -> gpu.residencyStats().scopes(place))
           .gauge(
-              "scopes.open",
-              null,
-              "Evictable scopes",
-              () -> (double) gpu.residencyStats().scopes(place))
-          .gauge(
-              "scopes.size",
-              BYTES,
-              "In evictable scopes",
-              () -> (double) gpu.residencyStats().bytes(place));
+              "scopes.size", BYTES, "In evictable scopes", () -> gpu.residencyStats().bytes(place));
     }
   }
 

@@ -10,7 +10,6 @@ import java.time.Duration;
 import java.util.Queue;
 import java.util.concurrent.ConcurrentLinkedQueue;
 import java.util.concurrent.TimeUnit;
-import java.util.function.DoubleSupplier;
 import java.util.function.LongSupplier;
 import java.util.function.Supplier;
 import org.jspecify.annotations.Nullable;
@@ -44,7 +43,7 @@ final class Meters {
       this.tags = tags;
     }
 
-    Group gauge(String name, @Nullable String unit, String description, DoubleSupplier figure) {
+    Group gauge(String name, @Nullable String unit, String description, Supplier<Number> figure) {
       return added(
           Gauge.builder(PREFIX + name, () -> unlessClosed(figure))
               .baseUnit(unit)
@@ -84,9 +83,9 @@ final class Meters {
     }
   }
 
-  private static double unlessClosed(DoubleSupplier figure) {
+  private static Number unlessClosed(Supplier<Number> figure) {
     try {
-      return figure.getAsDouble();
+      return figure.get();
     } catch (IllegalStateException closed) {
       return Double.NaN;
     }

@@ -163,7 +163,9 @@ public final class OnnxModel implements AutoCloseable {
     }
   }
 
-  /** Before it waits for a lease, or wakes the scope. */
+  /**
+   * ONNX Runtime checks these too, but only after the wait for a lease and for the scope to wake.
+   */
   private void checkNames(Set<String> given) throws OrtException {
     if (!signature.inputs.keySet().containsAll(given)) {
       throw new OrtException(
@@ -187,7 +189,10 @@ public final class OnnxModel implements AutoCloseable {
     return buffers.values().stream().findFirst().map(buffer -> buffer.device().index()).orElse(0);
   }
 
-  /** Only its own scope's restore waits for a run, so no other buffer could be replaced whole. */
+  /**
+   * A restore of another scope would not wait for this model's runs, and could change a weight
+   * under one.
+   */
   private static void checkInScope(Scope scope, String name, DeviceBuffer buffer) {
     String prefix = scope.name().isEmpty() ? "" : scope.name() + "/";
     if (buffer.name() == null || !buffer.name().startsWith(prefix)) {

@@ -86,8 +86,8 @@ final class OrtInternals {
   }
 
   /**
-   * A session that {@code call} makes, and that asks for the environment's allocators, keeps this
-   * one.
+   * Registers the adapter with the environment while {@code call} makes a session. The session goes
+   * on using it afterwards.
    */
   <T> T withAllocator(long adapter, ScopeAllocator.Call<T, OrtException> call) throws OrtException {
     registering.lock();
@@ -104,8 +104,9 @@ final class OrtInternals {
   }
 
   /**
-   * Runs a session, inside its allocator's run. A refusal stops it between two operators, as an
-   * exception from inside one could leave the session broken. It fails even if that was the last.
+   * Runs a session, inside its allocator's run. An exception from inside an operator could leave
+   * the session broken, so when memory is refused the operator finishes and the run stops after it.
+   * The run fails even if that operator was the last.
    */
   Result run(
       OrtSession session,
@@ -132,7 +133,10 @@ final class OrtInternals {
     }
   }
 
-  /** A tensor over a buffer's memory, for a session alone: Java's side of it describes nothing. */
+  /**
+   * A tensor over a buffer's memory. Only a session may use it, since its Java {@code TensorInfo}
+   * is a placeholder.
+   */
   OnnxTensor tensor(DeviceBuffer buffer, long address) throws OrtException {
     TensorInfo unused = TensorInfo.constructFromJavaArray(0f);
     int type = ElementTypes.of(buffer);

@@ -29,7 +29,7 @@ final class ScopedSession {
   private volatile @Nullable OrtSession session;
 
   /** Set if all runs share a stream, and so a cuDNN handle, which is for one thread at a time. */
-  private volatile @Nullable Lock oneStream;
+  private volatile @Nullable Lock streamLock;
 
   @SuppressWarnings("NullAway") // The teardown is not run before the scope or the allocator closes.
   ScopedSession(OrtInternals ort, Scope scope, int device) {
@@ -66,17 +66,17 @@ final class ScopedSession {
   OrtSession.Result run(
       Map<String, OnnxTensorLike> inputs, Set<String> returned, Map<String, OnnxTensorLike> inPlace)
       throws OrtException {
-    Lock turn = oneStream;
-    if (turn != null) {
-      turn.lock();
+    Lock lock = streamLock;
+    if (lock != null) {
+      lock.lock();
     }
     try {
       return ort.run(session(), inputs, returned, inPlace);
     } catch (OrtException e) {
       throw CudaProvider.explained(e);
     } finally {
-      if (turn != null) {
-        turn.unlock();
+      if (lock != null) {
+        lock.unlock();
       }
     }
   }
@@ -107,7 +107,7 @@ final class ScopedSession {
           options.setIntraOpNumThreads(1);
         }
         OptionalLong stream = allocator.partitionStream();
-        oneStream = stream.isPresent() ? new ReentrantLock() : null;
+        streamLock = stream.isPresent() ? new ReentrantLock() : null;
         CudaProvider.add(options, device.ordinal(), stream, chosen.cudaOptions);
       }
       return options;

@@ -39,7 +39,7 @@ final class BucketRecords implements Records {
   }
 
   @Override
-  public boolean shows(String part, long generation) {
+  public boolean hasGeneration(String part, long generation) {
     return Checkpoints.generations(locate(part)).stream().anyMatch(it -> it.number() == generation);
   }
 

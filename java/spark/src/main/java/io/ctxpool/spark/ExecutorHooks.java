@@ -41,8 +41,9 @@ final class ExecutorHooks implements ExecutorPlugin {
     try {
       executor = new ExecutorRuntime(context, opener);
     } catch (IllegalArgumentException e) {
-      // A broken machine ends here, and Spark tries another. A bad setting would end them all, for
-      // a reason that only their own logs give, so tasks carry that one to the driver.
+      // Any other failure ends this executor, and Spark starts another. A bad setting would end
+      // every
+      // one, with the reason only in their own logs. So it fails the tasks, which the driver sees.
       badSetting = e;
     }
     installed = this;

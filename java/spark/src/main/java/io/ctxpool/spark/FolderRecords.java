@@ -83,7 +83,7 @@ final class FolderRecords implements Records {
   }
 
   @Override
-  public boolean shows(String part, long generation) {
+  public boolean hasGeneration(String part, long generation) {
     String name = String.format(Locale.ROOT, "gen-%08d", generation);
     return Files.isDirectory(root.resolve(part).resolve(name));
   }

@@ -37,7 +37,7 @@ public final class GpuTask {
   private final Device device;
   private final Scope scope;
   private final String name;
-  private final Leftovers leftovers;
+  private final TaskResources resources;
 
   GpuTask(ExecutorRuntime executor, TaskContext context, Device device) {
     this.executor = executor;
@@ -48,8 +48,8 @@ public final class GpuTask {
         "task %d (stage %d, partition %d)"
             .formatted(context.taskAttemptId(), context.stageId(), context.partitionId());
     this.leases = new TaskLeases(executor.pool, context, name);
-    this.leftovers = new Leftovers(name);
-    leftovers.add(scope);
+    this.resources = new TaskResources(name);
+    resources.add(scope);
   }
 
   /**
@@ -94,7 +94,7 @@ public final class GpuTask {
 
   /** Has {@code resource} closed with the task, before whatever was added earlier. */
   public <T extends AutoCloseable> T closeAtEnd(T resource) {
-    leftovers.add(Objects.requireNonNull(resource, "resource"));
+    resources.add(Objects.requireNonNull(resource, "resource"));
     return resource;
   }
 
@@ -181,7 +181,7 @@ public final class GpuTask {
   void end() {
     List<Lease> open = leases.end();
     executor.metrics.leasesLeftOpen.inc(open.size());
-    open.forEach(leftovers::add);
-    leftovers.closeAll();
+    open.forEach(resources::add);
+    resources.closeAll();
   }
 }

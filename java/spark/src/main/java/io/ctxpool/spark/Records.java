@@ -20,5 +20,5 @@ interface Records {
   void delete(String name) throws IOException;
 
   /** Whether a generation that another executor has committed to this part can be seen here. */
-  boolean shows(String part, long generation);
+  boolean hasGeneration(String part, long generation);
 }

@@ -83,7 +83,7 @@ final class SetDirectory {
   }
 
   CheckpointException cannotRestore(long number, int partition, CheckpointException cause) {
-    // One part cannot fall back alone, whatever its own message advises.
+    // Drops the advice to restore an older generation: all the parts must go back together.
     String why = String.valueOf(cause.getMessage()).replaceFirst("\\. To fall back on .*", "");
     return failure(
         "cannot restore partition "
@@ -105,12 +105,12 @@ final class SetDirectory {
   void checkNoneAfter(long number) {
     long newest = newest();
     if (newest > number) {
-      throw overtaken(newest);
+      throw writtenByAnother(newest);
     }
   }
 
   void checkVisible(int partition, long generation) {
-    if (!root.shows(partName(partition), generation)) {
+    if (!root.hasGeneration(partName(partition), generation)) {
       throw failure(
           "partition %d has committed, but %s has no generation %d. %s"
               .formatted(partition, part(partition), generation, MUST_SHARE),
@@ -118,11 +118,13 @@ final class SetDirectory {
     }
   }
 
-  /** Makes the set count. Every task does this, so that none need wait for another again. */
+  /**
+   * Writes the set's record. Every task tries, so that no second barrier is needed to learn of it.
+   */
   void commit(SetRecord set) {
     try {
       if (!root.create(recordName(set.number()), set.text()) && !read(set.number()).equals(set)) {
-        throw overtaken(set.number());
+        throw writtenByAnother(set.number());
       }
     } catch (IOException e) {
       throw failure("cannot write " + record(set.number()) + ": " + e, e);
@@ -130,8 +132,8 @@ final class SetDirectory {
   }
 
   /**
-   * Forgets the sets before a complete one, and lets retention have a partition's generations
-   * before the one in that set.
+   * Deletes the records of the sets before {@code number}, which is complete, and takes the keep
+   * mark off this partition's generations before {@code generation}.
    */
   void releaseBefore(long number, int partition, long generation) {
     try {
@@ -158,7 +160,7 @@ final class SetDirectory {
     }
   }
 
-  private CheckpointException overtaken(long number) {
+  private CheckpointException writtenByAnother(long number) {
     return failure(
         root
             + " has set "

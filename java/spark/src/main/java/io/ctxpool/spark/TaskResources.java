@@ -6,7 +6,7 @@ import java.util.Deque;
 import java.util.List;
 
 /** What is to be closed when a task ends, the latest first. */
-final class Leftovers {
+final class TaskResources {
   private static final int FEW = 64;
 
   private final String task;
@@ -16,7 +16,7 @@ final class Leftovers {
   private int pruneAt = FEW;
   private boolean closed;
 
-  Leftovers(String task) {
+  TaskResources(String task) {
     this.task = task;
   }
 
