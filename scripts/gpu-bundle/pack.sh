@@ -26,10 +26,12 @@ stage=$bundle-stage
 
 # pack_jdk FOLDER JDK_HOME
 pack_jdk() {
+  # Spark needs java.desktop only for java.beans.
+  local graphics='regex:.*/lib(awt_xawt|fontmanager|freetype|javajpeg|lcms|mlib_image|splashscreen)\.so'
   say "packing a Java runtime from $2"
   mkdir -p "$1" &&
     "$2/bin/jlink" --add-modules $jdk_modules --strip-java-debug-attributes --no-header-files \
-      --no-man-pages --output "$1/jdk" &&
+      --no-man-pages --exclude-files "$graphics" --output "$1/jdk" &&
     tar -C "$1" -c jdk | xz -6 -T0 >"$1/jdk.tar.xz" &&
     rm -r "$1/jdk"
 }
@@ -51,7 +53,7 @@ stage_framework() {
 }
 
 jdk_home=$(jdk 25) || die "the bundle needs JDK 25"
-key=$({ echo $jdk_modules; cat "$jdk_home/release"; } | cksum | cut -d' ' -f1)
+key=$({ echo $jdk_modules; declare -f pack_jdk; cat "$jdk_home/release"; } | cksum | cut -d' ' -f1)
 runtime=$(cached "bundle-jdk-$key" pack_jdk "$jdk_home") ||
   die "jlink failed on $jdk_home. Set JAVA_HOME to a JDK 25 that it can link from, such as Temurin"
 
