@@ -19,9 +19,13 @@ repository=$work/repository
 published=$repository/io/ctxpool
 properties=("maven.repo.local=$repository" "ctxpool.version=$version" "platform=linux-$(uname -m)")
 
-# example PAGE LANGUAGE [N]: prints the page's first example in that language, or its Nth.
+# example LANGUAGE [START]: prints the first example of installing.md in that language, or the first that starts so.
 example() {
-  awk -v fence="^\`\`\`$2" -v n="${3:-1}" '/^```$/ && inside { exit } inside; $0 ~ fence && !--n { inside = 1 }' "$root/$1"
+  awk -v fence="^\`\`\`$1" -v start="^${2:-}" '
+    inside && /^```$/ { exit }
+    opened && $0 ~ start { inside = 1 }
+    inside { print }
+    { opened = $0 ~ fence }' "$root/docs/installing.md"
 }
 
 # expect PATTERN COMMAND...: it must succeed, print what matches, and draw no warning from the JVM.
@@ -49,11 +53,11 @@ import java.nio.file.Path;
 
 public class Hello {
   public static void main(String[] args) {
-$(example README.md java)
+$(example java)
   }
 }
 END
-  example docs/installing.md java >"$work/programs/core/module-info.java"
+  example java module >"$work/programs/core/module-info.java"
 }
 
 publish() {
@@ -118,7 +122,7 @@ consume_maven() {
 consume_rust() {
   cd "$work/rust"
   mkdir src
-  example docs/installing.md rust >src/main.rs
+  example rust >src/main.rs
   cargo add --quiet ctxpool --git "file://$root" --rev "$(git -C "$root" rev-parse HEAD)" --no-default-features
   cargo build --quiet --target-dir target
   expect 160 target/debug/hello
