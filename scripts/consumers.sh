@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# `./run consumers [gradle] [maven] [rust] [compatibility]`: projects outside the checkout depend on ctxpool, as
-# docs/installing.md says to. Each of their programs prints 160.
+# `./run consumers [gradle] [maven] [rust] [tutorial] [compatibility]`: projects outside the checkout depend on ctxpool,
+# as the manual says to. The programs of the first three print 160.
 set -euo pipefail
 
 root=$(readlink -f "$(dirname "$(readlink -f "$0")")/..")
@@ -130,6 +130,8 @@ consume_rust() {
   say "rust: the example ran"
 }
 
+consume_tutorial() { "$root/scripts/tutorial.sh"; }
+
 consume_compatibility() {
   if ! git -C "$root" cat-file -e $release 2>/dev/null; then
     say "compatibility: SKIPPED, since this clone lacks the commit ${release:0:7}. Try git fetch --unshallow"
@@ -159,10 +161,10 @@ consume_compatibility() {
   say "compatibility: the examples of ${release:0:7} compiled, and all ran but JavaCPP's, which needs a GPU"
 }
 
-(($#)) || set -- gradle maven rust compatibility
+(($#)) || set -- gradle maven rust tutorial compatibility
 for project; do
   [[ $(type -t "consume_$project") == function ]] ||
-    die "there is no consumer '$project': choose gradle, maven, rust or compatibility"
+    die "there is no consumer '$project': choose gradle, maven, rust, tutorial or compatibility"
 done
 for project; do
   "consume_$project"
