@@ -8,6 +8,29 @@ use crossbeam_channel::RecvTimeoutError::Timeout;
 use super::engine::Engine;
 use super::{SuspendLevel, SuspendOptions};
 use crate::error::{ErrorKind, Result, ensure, err};
+use crate::gate::Gate;
+
+/// A leaked lease keeps the runtime from being idle until a garbage collection, which a quiet JVM may never run.
+#[derive(Default)]
+struct LeakWatch {
+    activity: Option<u64>,
+    /// When the activity last changed, or `None` once a collection has been asked for since.
+    changed: Option<Instant>,
+}
+
+impl LeakWatch {
+    /// Asks for one collection when a lease is open and nothing has happened for `patience`.
+    fn look(&mut self, gate: &Gate, patience: Duration) {
+        let activity = gate.activity_so_far();
+        if activity.is_none() || activity != self.activity {
+            *self = LeakWatch { activity, changed: Some(Instant::now()) };
+        } else if self.changed.take_if(|at| at.elapsed() >= patience).is_some()
+            && !gate.open_leases().is_empty()
+        {
+            gate.embedder().collect();
+        }
+    }
+}
 
 impl Engine {
     /// Suspends whenever there has been no call and no open lease for `idle`, until the next caller comes.
@@ -21,8 +44,10 @@ impl Engine {
             return Err(error);
         }
         let mut quiet: Option<(u64, Instant)> = None;
+        let mut leaks = LeakWatch::default();
         let mut tick = move |engine: &Arc<Engine>| {
             let gate = engine.gate().clone();
+            leaks.look(&gate, idle.max(Duration::from_secs(1)));
             // With no device open too, since the GPU's work may all be another library's.
             let activity = gate.activity().filter(|_| !gate.is_suspended());
             match quiet.filter(|&(calls, _)| Some(calls) == activity) {

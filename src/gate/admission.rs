@@ -43,7 +43,7 @@ impl Gate {
         if state.suspended {
             return Some("the runtime is suspended");
         }
-        state.phase(touch).map(|_| "a checkpoint, restore or suspend is holding new leases")
+        state.phase(touch).map(|_| "a checkpoint, restore or suspend is under way")
     }
 }
 

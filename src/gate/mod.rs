@@ -288,7 +288,12 @@ impl Gate {
 
     /// A number that changes with every call and lease, or `None` while a call or lease is open.
     pub fn activity(&self) -> Option<u64> {
-        let idle = !self.in_flight(|_| true) && self.open_leases().is_empty();
+        self.activity_so_far().filter(|_| self.open_leases().is_empty())
+    }
+
+    /// The same number, even while leases are open.
+    pub fn activity_so_far(&self) -> Option<u64> {
+        let idle = !self.in_flight(|_| true);
         let leases: u64 = self.sources().iter().map(|source| source.leases_granted()).sum();
         idle.then(|| leases + self.calls.iter().map(|calls| calls.lock().made).sum::<u64>())
     }

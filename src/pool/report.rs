@@ -96,7 +96,7 @@ impl PoolInner {
         let mut holdings = self.holdings(true);
         holdings.retain(|holding| holding.device == request.device);
         let advice = match gate.obstacle(request.touch()) {
-            Some(obstacle) => format!("Leases are held because {obstacle}"),
+            Some(obstacle) => format!("New leases wait because {obstacle}"),
             None => self.lack(waiter).unwrap_or_else(|| {
                 "Close leases sooner, release bound contexts, or raise the pool's size or timeout".into()
             }),

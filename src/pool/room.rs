@@ -57,7 +57,6 @@ impl PoolInner {
     ) -> Result<Option<LeasedScopes>, Refusal> {
         let heap = self.heap(request.device);
         // While others wait for room, only the planner knows whose it is.
-
         let must_ask =
             request.reserve > 0 && heap.shared.requests.is_contended() && heap.shared.names.has_regions();
         if (must_ask && !room.as_ref().is_some_and(RoomRequest::is_cleared))
@@ -77,16 +76,22 @@ impl PoolInner {
     /// What a waiter that has timed out was lacking, if that was memory.
     pub(super) fn lack(&self, Waiter { request, room, .. }: &Waiter) -> Option<String> {
         let budget = || self.heap(request.device).describe_budget();
+        let shortage = match room.as_ref().map(RoomRequest::verdict) {
+            Some(Verdict::Short(error)) => Some(error.to_string()),
+            _ => None,
+        };
         if !request.is_resident() {
-            let cause = match room.as_ref().map(RoomRequest::verdict) {
-                Some(Verdict::Short(error)) => error.to_string(),
-                _ => format!(
+            let cause = shortage.unwrap_or_else(|| {
+                format!(
                     "it was still waking, or waiting for other scopes' leases to close, with {}",
                     budget()
-                ),
-            };
+                )
+            });
             return Some(format!("Its {} did not reach the device in time: {cause}", request.touch()));
         }
-        (request.reserve > 0).then(|| format!("It also needs {}, with {}", Bytes(request.reserve), budget()))
+        let cause =
+            shortage.map(|cause| format!(". Nothing could make the room: {cause}")).unwrap_or_default();
+        (request.reserve > 0)
+            .then(|| format!("It also needs {}, with {}{cause}", Bytes(request.reserve), budget()))
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::amounts::Amounts;
 use super::figures::RoomEstimate;
 use super::plan::Planning;
-use crate::error::{Bytes, Result, err};
+use crate::error::{Bytes, Error, Result, err};
 use crate::gate::Backoff;
 use crate::memory::{Goal, Queued, ReliefStage, RequestTerms, Verdict};
 
@@ -14,7 +14,8 @@ use crate::memory::{Goal, Queued, ReliefStage, RequestTerms, Verdict};
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
 impl Planning<'_> {
-    /// The verdict on a request that no eviction can meet. `could_have` is the most room that there could be.
+    /// The verdict on a request that no eviction can meet. `could_have` is the most room that there could be, and
+    /// `stuck` is why a region that would have helped could not leave.
     pub fn short(
         &mut self,
         request: &Arc<Queued>,
@@ -22,10 +23,11 @@ impl Planning<'_> {
         need: &Amounts,
         mut could_have: Amounts,
         wakes: bool,
+        stuck: Option<Error>,
     ) -> Result<Verdict> {
         let terms = &request.terms;
         let (device, bytes) = could_have.shortage(need).or(terms.need.room).unwrap_or_default();
-        let mut error = self.heap(device).no_room(bytes);
+        let mut error = stuck.unwrap_or_else(|| self.heap(device).no_room(bytes));
         if terms.impatient && self.pager.memory.shared.names.has_regions() {
             error = error
                 .during("no idle scope can leave, and a lease that holds room does not wait for a busy one");

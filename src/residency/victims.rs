@@ -65,7 +65,7 @@ impl Planning<'_> {
             if !could_have.covers(wanted) {
                 return match choice.failure {
                     Some(failure) if wakes || terms.goal == Goal::Call => Err(failure),
-                    _ => self.short(request, figures, wanted, could_have, wakes),
+                    stuck => self.short(request, figures, wanted, could_have, wakes, stuck),
                 };
             }
         }

@@ -326,6 +326,7 @@ public final class GpuRuntime extends Scope {
     closing.lock();
     try {
       if (!closed) {
+        resumeForTeardowns();
         // While suspended, a teardown would wait for the resume.
         if (suspendLevel().isEmpty()) {
           allocators.closeAll(hooks.pools);
@@ -338,6 +339,18 @@ public final class GpuRuntime extends Scope {
       }
     } finally {
       closing.unlock();
+    }
+  }
+
+  /** On the host back end a library's teardown may read its memory, which a suspension unmaps. */
+  private void resumeForTeardowns() {
+    if (backend == Backend.HOST && suspendLevel().isPresent() && !allocators.under("").isEmpty()) {
+      hooks.pools.forEach(ContextPool::close); // so that their waiters fail, and do not run
+      try {
+        resume();
+      } catch (GpuException e) {
+        Events.LOG.log(System.Logger.Level.WARNING, "cannot resume in order to close", e);
+      }
     }
   }
 

@@ -406,9 +406,9 @@ public sealed class Scope implements AutoCloseable permits GpuRuntime {
   }
 
   /**
-   * Reads a safetensors file, or a sharded model by its index or its folder, into named buffers:
-   * all of it or none. Missing buffers are made on {@code device}, and those of the same name are
-   * overwritten in place.
+   * Reads a safetensors file, or a sharded model by its index or its folder, into named buffers.
+   * Missing buffers are made on {@code device}, and those of the same name are overwritten in
+   * place. A model that is refused, as damaged or of other shapes, changes no buffer.
    *
    * @return the buffers, by their names in the files
    */

@@ -68,6 +68,16 @@ class AllocatorTest extends RuntimeFixture {
   }
 
   @Test
+  void closingASuspendedRuntimeRunsTheTeardown() {
+    gpu.limitedPool(1, 1);
+    gpu.allocate("w", 0, DType.U8, MIB);
+    gpu.allocator(0, teardowns::incrementAndGet);
+    gpu.suspend(SuspendLevel.MEMORY);
+    gpu.close();
+    assertEquals(1, teardowns.get());
+  }
+
+  @Test
   void aCallFromAnInteropBlockOnItsOwnContextIsRefused() {
     ContextPool pool = gpu.limitedPool(1, 1);
     ScopeAllocator allocator = gpu.allocator(0, () -> {});

@@ -393,6 +393,19 @@ class CheckpointTest {
   }
 
   @Test
+  void aLeakedLeaseDoesNotKeepAnIdleRuntimeOnTheDevice() throws Exception {
+    try (GpuRuntime idle =
+            GpuRuntime.builder()
+                .suspendWhenIdle(SuspendLevel.MEMORY, Duration.ofMillis(10))
+                .open();
+        ContextPool leaky = idle.limitedPool(1, 1)) {
+      leaky.acquire(0).synchronize();
+      until("the idle runtime is suspended", () -> idle.suspendLevel().isPresent());
+      assertEquals(1, leaky.stats().reclaimed());
+    }
+  }
+
+  @Test
   void badArgumentsAreNamed() {
     assertFails(
         IllegalArgumentException.class, () -> CheckpointOptions.builder().retain(0), "at least 1");

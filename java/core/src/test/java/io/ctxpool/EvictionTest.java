@@ -251,6 +251,20 @@ class EvictionTest extends RuntimeFixture {
         "local folder");
   }
 
+  @Test
+  void aReservationThatTimesOutSaysWhyAnIdleModelDidNotLeave() {
+    holding(1, oneDevice().hostMemoryLimit(0));
+    Scope model = model("model", 7);
+    AcquireOptions request =
+        AcquireOptions.builder().reserveBytes(MIB).timeout(Duration.ofSeconds(1)).build();
+    assertFails(
+        PoolTimeoutException.class,
+        () -> pool.acquire(request),
+        "\"model\" cannot leave the device",
+        "host memory");
+    assertEquals(Residency.DEVICE, model.residency());
+  }
+
   private static long files(Path folder) throws Exception {
     try (Stream<Path> all = Files.walk(folder)) {
       return all.filter(Files::isRegularFile).count();
