@@ -4,6 +4,7 @@
 //
 //   extra["runEnvironment"]  a map of environment variables
 //   extra["runFlags"]        a list of JVM flags
+//   extra["testFlags"]       more of them, for its tests alone
 //   extra["checkJni"]        false, to test without -Xcheck:jni
 
 val libs = the<VersionCatalogsExtension>().named("libs")
@@ -77,12 +78,14 @@ tasks.withType<JavaCompile>().configureEach {
 }
 
 val runEnvironment = (findProperty("runEnvironment") as Map<*, *>?).orEmpty().entries.associate { "${it.key}" to "${it.value}" }
-val runFlags = listOf("--enable-native-access=ALL-UNNAMED") + (findProperty("runFlags") as List<*>?).orEmpty().map { "$it" }
+fun flags(name: String) = (findProperty(name) as List<*>?).orEmpty().map { "$it" }
+
+val runFlags = listOf("--enable-native-access=ALL-UNNAMED") + flags("runFlags")
 
 // Without keys and an endpoint, a URL would send a test to a cloud's metadata service.
 val testEnvironment =
     mapOf("AWS_ENDPOINT_URL" to "http://127.0.0.1:1", "AWS_ACCESS_KEY_ID" to "none", "AWS_SECRET_ACCESS_KEY" to "none")
-val testFlags = listOfNotNull("-Xmx3g", "-Xcheck:jni".takeIf { findProperty("checkJni") != false })
+val testFlags = listOfNotNull("-Xmx3g", "-Xcheck:jni".takeIf { findProperty("checkJni") != false }) + flags("testFlags")
 
 fun <T> T.useRunSettings() where T : Task, T : JavaForkOptions {
     dependsOn(":cargoBuild")

@@ -7,15 +7,16 @@ extra["runEnvironment"] =
 
 val openedBySparkSubmit = listOf("java.lang", "java.lang.invoke", "java.io", "java.net", "java.nio", "java.util", "sun.nio.ch")
 
-extra["runFlags"] =
-    openedBySparkSubmit.map { "--add-opens=java.base/$it=ALL-UNNAMED" } +
-        listOf(
-            "-XX:TieredStopAtLevel=1",
-            "-XX:+UseSerialGC",
-            "-Djunit.jupiter.testclass.order.default=org.junit.jupiter.api.ClassOrderer\$OrderAnnotation",
-            // -Xcheck:jni objects to zstd-jni, which Spark would use here.
-            "-Dspark.shuffle.mapStatus.compression.codec=lzf",
-        )
+extra["runFlags"] = openedBySparkSubmit.map { "--add-opens=java.base/$it=ALL-UNNAMED" }
+
+extra["testFlags"] =
+    listOf(
+        "-XX:TieredStopAtLevel=1",
+        "-XX:+UseSerialGC",
+        "-Djunit.jupiter.testclass.order.default=org.junit.jupiter.api.ClassOrderer\$OrderAnnotation",
+        // -Xcheck:jni objects to zstd-jni, which Spark would use here.
+        "-Dspark.shuffle.mapStatus.compression.codec=lzf",
+    )
 
 apply(from = rootProject.file("gradle/java-module.gradle.kts"))
 

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::history::History;
-
 use super::locks::LockTarget;
 use super::options::OperationControl;
 use super::schedule::Periodic;

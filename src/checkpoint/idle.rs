@@ -13,21 +13,26 @@ use crate::gate::Gate;
 /// A leaked lease keeps the runtime from being idle until a garbage collection, which a quiet JVM may never run.
 #[derive(Default)]
 struct LeakWatch {
-    activity: Option<u64>,
-    /// When the activity last changed, or `None` once a collection has been asked for since.
-    changed: Option<Instant>,
+    quiet: Option<(u64, Instant)>,
+    collections: u32,
 }
 
 impl LeakWatch {
-    /// Asks for one collection when a lease is open and nothing has happened for `patience`.
+    /// Asks for a collection when a lease is open and nothing has happened for `patience`. Each doubles the wait for
+    /// the next, so that a lease that is held on purpose costs few.
     fn look(&mut self, gate: &Gate, patience: Duration) {
+        if gate.open_leases().is_empty() {
+            *self = LeakWatch::default();
+            return;
+        }
         let activity = gate.activity_so_far();
-        if activity.is_none() || activity != self.activity {
-            *self = LeakWatch { activity, changed: Some(Instant::now()) };
-        } else if self.changed.take_if(|at| at.elapsed() >= patience).is_some()
-            && !gate.open_leases().is_empty()
-        {
-            gate.embedder().collect();
+        match self.quiet.filter(|&(calls, _)| Some(calls) == activity) {
+            None => self.quiet = activity.map(|calls| (calls, Instant::now())),
+            Some((_, since)) if since.elapsed() / 2u32.saturating_pow(self.collections) >= patience => {
+                self.collections += 1;
+                gate.embedder().collect();
+            }
+            Some(_) => {}
         }
     }
 }

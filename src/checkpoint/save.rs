@@ -14,7 +14,6 @@ use super::quiesce::{Intent, Quiesced};
 use super::results::ProgressTracker;
 use super::snapshot::{Snapshot, copy_if_small, fingerprints, mapping_meanwhile};
 use super::{CheckpointOptions, CheckpointResult, PendingCheckpoint, SnapshotTier};
-
 use crate::compute::KernelSource;
 use crate::error::{Detail, Result, catch_panic, ensure, err};
 use crate::gate::ScopeLock;

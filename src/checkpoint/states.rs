@@ -1,7 +1,6 @@
 //! The application's own state, saved at the same cut as its buffers.
 
 use std::collections::BTreeMap;
-
 use std::sync::Arc;
 use std::time::Duration;
 

@@ -178,7 +178,7 @@ impl Target for Recorder {
 
 /// A slot's buffer for one run, and how far its addresses lie from the recorded ones.
 #[derive(Clone, Copy)]
-struct Bound<'a> {
+struct SlotBuffer<'a> {
     buffer: Option<&'a Buffer>,
     shift: u64,
 }
@@ -198,10 +198,12 @@ impl Recording {
         submit.run(&mut |work| self.run_bound(work, &mut bound.clone()))
     }
 
-    fn bind<'a>(&'a self, bindings: &[(&Buffer, &'a Buffer)]) -> Result<Vec<Bound<'a>>> {
+    fn bind<'a>(&'a self, bindings: &[(&Buffer, &'a Buffer)]) -> Result<Vec<SlotBuffer<'a>>> {
         let Script { slots, slot_of, .. } = &*self.script;
-        let own =
-            |slot: &'a Slot| Bound { buffer: slot.temporary.is_none().then_some(&slot.buffer), shift: 0 };
+        let own = |slot: &'a Slot| SlotBuffer {
+            buffer: slot.temporary.is_none().then_some(&slot.buffer),
+            shift: 0,
+        };
         let (mut bound, mut replaced) =
             (slots.iter().map(own).collect::<Vec<_>>(), SmallVec::<[usize; 8]>::new());
         for &(recorded, given) in bindings {
@@ -219,7 +221,7 @@ impl Recording {
                 "{given} cannot take the place of {recorded}: it needs the same type and shape"
             );
             bound[index] =
-                Bound { buffer: Some(given), shift: given.span().address.wrapping_sub(span.address) };
+                SlotBuffer { buffer: Some(given), shift: given.span().address.wrapping_sub(span.address) };
             replaced.push(index);
         }
         // Each call was checked with these apart.
@@ -242,14 +244,14 @@ impl Recording {
     }
 
     /// Where an address of a step's lies in this run.
-    fn moved(&self, step: &Step, bound: &[Bound<'_>], address: u64) -> u64 {
+    fn moved(&self, step: &Step, bound: &[SlotBuffer<'_>], address: u64) -> u64 {
         let used = |at: usize| self.script.slots[at].used;
         let holds = |&&at: &&usize| (used(at).address..used(at).end()).contains(&address);
         address.wrapping_add(step.slots.iter().find(holds).map_or(0, |&at| bound[at].shift))
     }
 
     /// A product's algorithm, and so its workspace, depends on how its buffers are aligned.
-    fn workspace_bytes(&self, bound: &[Bound<'_>]) -> Result<u64> {
+    fn workspace_bytes(&self, bound: &[SlotBuffer<'_>]) -> Result<u64> {
         let (mut most, heap) = (self.script.workspace_bytes, self.device.heap());
         if bound.iter().any(|it| !it.shift.is_multiple_of(256)) {
             for step in &self.script.steps {
@@ -263,7 +265,7 @@ impl Recording {
     }
 
     /// The slots to stage, and the scratch that they take.
-    fn to_stage(&self, work: &Work<'_>, bound: &[Bound<'_>]) -> (SmallVec<[Staged; 4]>, u64) {
+    fn to_stage(&self, work: &Work<'_>, bound: &[SlotBuffer<'_>]) -> (SmallVec<[Staged; 4]>, u64) {
         let (mut staged, mut bytes, mut digest) = (SmallVec::new(), 0, self.id);
         for (index, (slot, bound)) in self.script.slots.iter().zip(bound).enumerate() {
             if bound.buffer.is_some() && bound.shift != 0 {
@@ -279,7 +281,7 @@ impl Recording {
         if pays && work.stream().streak(digest) < STEADY_RUNS { (staged, bytes) } else { Default::default() }
     }
 
-    fn run_bound(&self, work: &mut Work<'_>, bound: &mut [Bound<'_>]) -> Result<()> {
+    fn run_bound(&self, work: &mut Work<'_>, bound: &mut [SlotBuffer<'_>]) -> Result<()> {
         let (heap, &Script { ref steps, ref slots, temporary_bytes, .. }) = (work.heap(), &*self.script);
         ensure!(
             Arc::ptr_eq(heap, self.device.heap()),
@@ -304,7 +306,7 @@ impl Recording {
 
         let mut uses: Vec<Use> = block.iter().map(Buffer::write).collect();
         let mut key: SmallVec<[u64; 24]> = SmallVec::from_slice(&[0, self.id, scratch.address, temporaries]);
-        for (index, (slot, Bound { buffer, shift })) in slots.iter().zip(bound.iter_mut()).enumerate() {
+        for (index, (slot, SlotBuffer { buffer, shift })) in slots.iter().zip(bound.iter_mut()).enumerate() {
             match buffer {
                 Some(buffer) => {
                     uses.push(if slot.writes { buffer.write() } else { buffer.read() });

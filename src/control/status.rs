@@ -7,7 +7,6 @@ use tonic::Status;
 
 use super::operations::Operations;
 use super::proto::v1;
-
 use crate::checkpoint::SuspendLevel;
 use crate::memory::{Region, ResidencyStats};
 use crate::pool::{PoolInner, PoolStats};

@@ -85,7 +85,7 @@ impl HostSink for Direct {
 }
 
 /// One upload or download, apart from its host memory.
-struct Move {
+struct HostCopy {
     context: Context,
     buffer: Buffer,
     upload: bool,
@@ -95,9 +95,9 @@ struct Move {
     length: usize,
 }
 
-impl Move {
+impl HostCopy {
     fn run<T: Primitive + Element>(&self, capacity: usize, host: impl HostSource + HostSink) -> Result<()> {
-        let Move { start, length, .. } = *self;
+        let HostCopy { start, length, .. } = *self;
         ensure!(
             start + length <= capacity,
             InvalidArgument,
@@ -139,7 +139,7 @@ natives! { NativeContext;
     ) {
         let offset = Some(count("an offset", offset)?).filter(|_| !whole);
         let (start, length) = (count("an index", start)? as usize, count("a length", length)? as usize);
-        let call = Move { context: context(pool, token)?, buffer, upload, offset, start, length };
+        let call = HostCopy { context: context(pool, token)?, buffer, upload, offset, start, length };
         match kind as u8 {
             b'B' => call.array::<u8>(env, host),
             b'S' => call.array::<i16>(env, host),

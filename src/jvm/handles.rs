@@ -11,26 +11,26 @@ use crate::error::{Error, Result, err};
 use crate::gate::Caller;
 use crate::sync::BriefLock;
 
-const SHARDS: usize = 64;
+const STRIPES: usize = 64;
 /// Enough for one lease's temporaries.
 const MOST_SHELLS: usize = 32;
 
 /// Handles for things that are many and short-lived, such as buffers.
 ///
-/// From the low bits, a handle has 6 of shard, 26 of index, and 32 of generation.
+/// From the low bits, a handle has 6 of stripe, 26 of index, and 32 of generation.
 pub(super) struct Table<T> {
     what: &'static str,
-    shards: [CachePadded<BriefLock<Shard<T>>>; SHARDS],
+    stripes: [CachePadded<BriefLock<HandleStripe<T>>>; STRIPES],
 }
 
-struct Shard<T> {
-    entries: Vec<Entry<T>>,
+struct HandleStripe<T> {
+    entries: Vec<HandleEntry<T>>,
     vacant: Vec<u32>,
     /// Entries whose values are kept for their shells, oldest first. Nobody has been told their handles.
     retired: Vec<u32>,
 }
 
-struct Entry<T> {
+struct HandleEntry<T> {
     /// The one that it has, or had last.
     handle: u64,
     /// Who may revive it. 0 is nobody.
@@ -38,7 +38,7 @@ struct Entry<T> {
     value: Option<T>,
 }
 
-impl<T> Entry<T> {
+impl<T> HandleEntry<T> {
     fn renumber(&mut self) {
         let generation = (self.handle >> 32) as u32;
         let next = if generation == i32::MAX as u32 { 1 } else { generation + 1 };
@@ -46,7 +46,7 @@ impl<T> Entry<T> {
     }
 }
 
-impl<T> Shard<T> {
+impl<T> HandleStripe<T> {
     fn vacate(&mut self, index: u32) -> Option<T> {
         self.entries[index as usize].value.take().inspect(|_| self.vacant.push(index))
     }
@@ -59,14 +59,14 @@ fn stale(what: &str) -> Error {
 impl<T: Clone> Table<T> {
     /// `what` starts the message for a stale handle: "the buffer".
     pub const fn new(what: &'static str) -> Self {
-        let shards = [const {
-            CachePadded::new(BriefLock::new(Shard {
+        let stripes = [const {
+            CachePadded::new(BriefLock::new(HandleStripe {
                 entries: Vec::new(),
                 vacant: Vec::new(),
                 retired: Vec::new(),
             }))
-        }; SHARDS];
-        Table { what, shards }
+        }; STRIPES];
+        Table { what, stripes }
     }
 
     pub fn insert(&self, value: T) -> u64 {
@@ -75,14 +75,14 @@ impl<T: Clone> Table<T> {
 
     /// Inserts a value whose shell may later serve another of its `family`, which is not 0.
     pub fn insert_into(&self, family: u64, value: T) -> u64 {
-        let number = Caller::current().id % SHARDS as u64;
-        let mut shard = self.shards[number as usize].lock();
-        let index = shard.vacant.pop().map_or(shard.entries.len(), |index| index as usize);
-        if index == shard.entries.len() {
+        let number = Caller::current().id % STRIPES as u64;
+        let mut stripe = self.stripes[number as usize].lock();
+        let index = stripe.vacant.pop().map_or(stripe.entries.len(), |index| index as usize);
+        if index == stripe.entries.len() {
             assert!(index < 1 << 26, "too many handles");
-            shard.entries.push(Entry { handle: number | (index as u64) << 6, family, value: None });
+            stripe.entries.push(HandleEntry { handle: number | (index as u64) << 6, family, value: None });
         }
-        let entry = &mut shard.entries[index];
+        let entry = &mut stripe.entries[index];
         (entry.family, entry.value) = (family, Some(value));
         entry.renumber();
         entry.handle
@@ -95,8 +95,8 @@ impl<T: Clone> Table<T> {
     /// For a few instructions, under the table's lock.
     #[inline]
     pub fn with<R>(&self, handle: u64, look: impl FnOnce(&T) -> R) -> Result<R> {
-        let shard = self.shards[handle as usize % SHARDS].lock();
-        let entry = shard.entries.get((handle as u32 >> 6) as usize).filter(|entry| entry.handle == handle);
+        let stripe = self.stripes[handle as usize % STRIPES].lock();
+        let entry = stripe.entries.get((handle as u32 >> 6) as usize).filter(|entry| entry.handle == handle);
         entry.and_then(|entry| entry.value.as_ref()).map(look).ok_or_else(|| stale(self.what))
     }
 
@@ -108,34 +108,34 @@ impl<T: Clone> Table<T> {
     /// oldest if there are many. Returns whichever value leaves the table.
     #[inline]
     pub fn retire(&self, handle: u64, empty: impl FnOnce(&mut T) -> bool) -> Option<T> {
-        let (mut shard, index) = (self.shards[handle as usize % SHARDS].lock(), handle as u32 >> 6);
-        let entry = shard.entries.get_mut(index as usize).filter(|entry| entry.handle == handle)?;
+        let (mut stripe, index) = (self.stripes[handle as usize % STRIPES].lock(), handle as u32 >> 6);
+        let entry = stripe.entries.get_mut(index as usize).filter(|entry| entry.handle == handle)?;
         if entry.family == 0 || !empty(entry.value.as_mut()?) {
-            return shard.vacate(index);
+            return stripe.vacate(index);
         }
         entry.renumber();
-        shard.retired.push(index);
-        let oldest = (shard.retired.len() > MOST_SHELLS).then(|| shard.retired.remove(0))?;
-        shard.vacate(oldest)
+        stripe.retired.push(index);
+        let oldest = (stripe.retired.len() > MOST_SHELLS).then(|| stripe.retired.remove(0))?;
+        stripe.vacate(oldest)
     }
 
     /// The new handle of this caller's last shell, if that is of the family and `refill` makes a value of it.
     #[inline]
     pub fn revive(&self, caller: u64, family: u64, refill: impl FnOnce(&mut T) -> bool) -> Option<u64> {
-        let mut shard = self.shards[caller as usize % SHARDS].lock();
-        let index = *shard.retired.last()? as usize;
-        let entry = &mut shard.entries[index];
+        let mut stripe = self.stripes[caller as usize % STRIPES].lock();
+        let index = *stripe.retired.last()? as usize;
+        let entry = &mut stripe.entries[index];
         let handle = (entry.family == family && refill(entry.value.as_mut()?)).then_some(entry.handle)?;
-        shard.retired.pop();
+        stripe.retired.pop();
         Some(handle)
     }
 
     pub fn drop_shells(&self) {
-        for shard in &self.shards {
-            let mut shard = shard.lock();
-            let retired = std::mem::take(&mut shard.retired);
-            let shells: Vec<_> = retired.into_iter().map(|index| shard.vacate(index)).collect();
-            drop((shard, shells));
+        for stripe in &self.stripes {
+            let mut stripe = stripe.lock();
+            let retired = std::mem::take(&mut stripe.retired);
+            let shells: Vec<_> = retired.into_iter().map(|index| stripe.vacate(index)).collect();
+            drop((stripe, shells));
         }
     }
 }

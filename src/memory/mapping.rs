@@ -58,8 +58,12 @@ impl Mapping {
     }
 
     /// Gives the pages back, and keeps the addresses readable and writable.
-    pub(super) fn discard(&self) {
-        // SAFETY: only the pinned memory that lay here made references to the bytes, and it has been dropped.
+    ///
+    /// # Safety
+    ///
+    /// No reference to the bytes may be alive.
+    pub(super) unsafe fn discard(&self) {
+        // SAFETY: the caller has no reference whose bytes would change under it.
         let _ = unsafe { self.whole.unchecked_advise(UncheckedAdvice::DontNeed) };
     }
 

@@ -64,7 +64,7 @@ pub(crate) use raw::RawBlock;
 pub(crate) use region::{Departure, Exposure, Phase, Pin, Region, Regions, Share};
 pub use region_stats::{Residency, ResidencyStats};
 pub(crate) use requests::{
-    Goal, Need, Pager, Queued, Readiness, ReliefStage, RequestTerms, RoomRequest, RoomRequests, Verdict,
+    Goal, Need, Pager, PressureStage, Queued, Readiness, RequestTerms, RoomRequest, RoomRequests, Verdict,
     is_impatient,
 };
 pub use retained::RetainedMemory;

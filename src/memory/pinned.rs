@@ -139,7 +139,8 @@ impl HostMemory {
                 self.driver.unpin(device, mapping.span());
                 self.bytes.fetch_sub(mapping.span().bytes, SeqCst);
                 self.staging.fetch_sub(if was_staging { mapping.span().bytes } else { 0 }, SeqCst);
-                mapping.discard();
+                // SAFETY: the pinned memory that lay here has been dropped.
+                unsafe { mapping.discard() };
             }
         }
     }
@@ -150,10 +151,10 @@ impl HostMemory {
         if driver_usable {
             pinned.values().for_each(|(device, mapping)| self.driver.unpin(*device, mapping.span()));
         }
-        dropped
-            .iter()
-            .filter_map(|(address, _)| pinned.get(address))
-            .for_each(|(_, mapping)| mapping.discard());
+        for (_, mapping) in dropped.iter().filter_map(|(address, _)| pinned.get(address)) {
+            // SAFETY: the pinned memory that lay here has been dropped.
+            unsafe { mapping.discard() };
+        }
     }
 }
 
@@ -186,7 +187,8 @@ impl Drop for PinnedMemory {
             state.dropped.push((address, std::mem::take(&mut self.last_uses)));
         } else {
             // The runtime has closed, and unpinned it.
-            self.mapping.discard();
+            // SAFETY: references to the bytes borrow from `self`.
+            unsafe { self.mapping.discard() };
         }
     }
 }

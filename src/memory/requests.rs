@@ -86,7 +86,7 @@ pub(crate) struct RequestProgress {
     /// If it distrusts the figures: the free memory that the card must show, which is more than when the driver
     /// refused.
     pub least_room: Option<i64>,
-    pub relief: ReliefStage,
+    pub pressure: PressureStage,
     pub readiness: Readiness,
 }
 
@@ -105,7 +105,7 @@ pub(crate) enum Readiness {
 
 /// How far the application has been asked to free memory for a request whose caller cannot ask for itself.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum ReliefStage {
+pub(crate) enum PressureStage {
     #[default]
     Unasked,
     Asking,

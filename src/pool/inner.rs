@@ -14,7 +14,7 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::options::MOST_PRIORITY;
-use super::overtaking::Head;
+use super::overtaking::FirstWaiter;
 use super::stripe::{PoolEntry, STRIPES, Stripe, stripe_of};
 use super::table::PoolTable;
 use super::{AcquireOptions, Affinity, PoolOptions, Pools, Token};
@@ -33,7 +33,7 @@ pub(crate) struct PoolInner {
     pub(super) table: BusyLock<PoolTable>,
     /// How many wait for each device. Changed under the table's lock.
     pub(super) waiting: Box<[AtomicUsize]>,
-    pub(super) heads: Box<[CachePadded<Head>]>,
+    pub(super) heads: Box<[CachePadded<FirstWaiter>]>,
     pub(super) closed: AtomicBool,
     pub(super) reclaimed: AtomicU64,
     pub(super) timeouts: AtomicU64,

@@ -19,7 +19,7 @@ const SHORT_QUEUE: u64 = 4;
 
 /// How the first of one device's waiters stands. Changed under the table's lock.
 #[derive(Default)]
-pub(super) struct Head {
+pub(super) struct FirstWaiter {
     /// In the pools' microseconds.
     may_be_overtaken_until: AtomicU64,
     pub is_nudged: AtomicBool,

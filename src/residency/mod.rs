@@ -9,7 +9,7 @@
 mod amounts;
 mod background;
 mod copies;
-mod figures;
+mod estimate;
 mod image;
 mod index;
 mod moves;
@@ -34,7 +34,7 @@ pub(crate) use parked::Parked;
 
 use crate::error::{Detail, Error, Result};
 use crate::gate::Backoff;
-use crate::memory::{Memory, Pager, Pin, Queued, Region, ReliefStage, Residency, ResidencyStats, Verdict};
+use crate::memory::{Memory, Pager, Pin, PressureStage, Queued, Region, Residency, ResidencyStats, Verdict};
 use amounts::Amounts;
 use copies::HostCopies;
 use index::RegionIndex;
@@ -217,7 +217,7 @@ impl RegionPager {
 
     /// Asks the application to free memory for a request that no eviction can meet. Its listener may take long, or
     /// close the runtime, so nothing waits for this thread.
-    fn start_relief(&self, planner: &mut PlannerState, request: &Arc<Queued>) {
+    fn report_pressure(&self, planner: &mut PlannerState, request: &Arc<Queued>) {
         let (this, own) = (self.this.clone(), request.clone());
         let relieve = move || {
             let Some(pager) = this.upgrade() else { return };
@@ -234,14 +234,15 @@ impl RegionPager {
                     std::panic::AssertUnwindSafe(|| gate.embedder().relieve(device, bytes, next, true));
                 step = std::panic::catch_unwind(relieve).unwrap_or(None);
             }
-            own.progress.lock().relief = ReliefStage::Asked;
+            own.progress.lock().pressure = PressureStage::Asked;
             pager.planner.lock().relieving = false;
             pager.review();
         };
-        request.progress.lock().relief = ReliefStage::Asking;
-        planner.relieving = std::thread::Builder::new().name("ctxpool-relief".into()).spawn(relieve).is_ok();
+        request.progress.lock().pressure = PressureStage::Asking;
+        planner.relieving =
+            std::thread::Builder::new().name("ctxpool-pressure".into()).spawn(relieve).is_ok();
         if !planner.relieving {
-            request.progress.lock().relief = ReliefStage::Asked;
+            request.progress.lock().pressure = PressureStage::Asked;
         }
     }
 

@@ -13,7 +13,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::amounts::Amounts;
-use super::figures::RoomEstimate;
+use super::estimate::RoomEstimate;
 use super::moves::Move;
 use super::{Mode, PlannerState, RegionPager};
 use crate::error::{Detail, Error, ErrorKind, Result, err};
@@ -93,9 +93,9 @@ impl RegionPager {
             has_first: false,
             spares: Spares::Unwanted,
         };
-        let mut figures = None;
+        let mut estimate = None;
         let judge =
-            |request: &Arc<Queued>| planning.judge(request, &mut figures).unwrap_or_else(Verdict::Failed);
+            |request: &Arc<Queued>| planning.judge(request, &mut estimate).unwrap_or_else(Verdict::Failed);
         let verdicts: Vec<Verdict> = queue.iter().map(judge).collect();
         planning.finish();
         let changed = queue.iter().zip(verdicts).filter_map(|(request, verdict)| announce(request, verdict));
@@ -165,7 +165,7 @@ impl<'a> Planning<'a> {
         self.pager.memory.devices[device].heap()
     }
 
-    fn judge(&mut self, request: &Arc<Queued>, figures: &mut Option<RoomEstimate>) -> Result<Verdict> {
+    fn judge(&mut self, request: &Arc<Queued>, estimate: &mut Option<RoomEstimate>) -> Result<Verdict> {
         let (terms, before) = (&request.terms, request.progress.lock().verdict.clone());
         let regions = &terms.need.regions;
         match (&before, terms.goal) {
@@ -215,18 +215,18 @@ impl<'a> Planning<'a> {
             || !absent.is_empty()
             || request.progress.lock().readiness == Readiness::LacksRoom;
         if !need.is_zero() || (terms.need.room.is_some() && is_due) {
-            let figures = match figures {
-                Some(figures) => figures,
+            let estimate = match estimate {
+                Some(estimate) => estimate,
                 none => none.insert(self.measure()?),
             };
-            self.add_room(request, figures, &mut need);
+            self.add_room(request, estimate, &mut need);
             let unspent = !terms.impatient && (terms.goal != Goal::Call || !regions.is_empty());
-            let wanted = if unspent { need.padded(&figures.unspent) } else { need.clone() };
+            let wanted = if unspent { need.padded(&estimate.unspent) } else { need.clone() };
             if !absent.is_empty() {
-                self.trim_for(figures, &wanted)?;
+                self.trim_for(estimate, &wanted)?;
             }
-            if !(can_start && figures.now.covers(&wanted) && figures.soon.covers(&wanted)) {
-                let verdict = self.wait_for_room(request, figures, &need, &wanted, &absent)?;
+            if !(can_start && estimate.now.covers(&wanted) && estimate.soon.covers(&wanted)) {
+                let verdict = self.wait_for_room(request, estimate, &need, &wanted, &absent)?;
                 if matches!(verdict, Verdict::Waiting) {
                     self.claimed.extend(absent.iter().map(|region| region.id));
                     if !absent.is_empty() {
@@ -236,8 +236,8 @@ impl<'a> Planning<'a> {
                 self.contended = true;
                 return Ok(verdict);
             }
-            figures.now -= &need;
-            figures.soon -= &need;
+            estimate.now -= &need;
+            estimate.soon -= &need;
             if terms.goal == Goal::Call && absent.is_empty() {
                 self.spares = Spares::MustGo;
             }

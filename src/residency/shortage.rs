@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::amounts::Amounts;
-use super::figures::RoomEstimate;
+use super::estimate::RoomEstimate;
 use super::plan::Planning;
 use crate::error::{Bytes, Error, Result, err};
 use crate::gate::Backoff;
-use crate::memory::{Goal, Queued, ReliefStage, RequestTerms, Verdict};
+use crate::memory::{Goal, PressureStage, Queued, RequestTerms, Verdict};
 
 /// After this long, or half its timeout, a request asks for a garbage collection, in case leaked buffers have its room.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -19,7 +19,7 @@ impl Planning<'_> {
     pub fn short(
         &mut self,
         request: &Arc<Queued>,
-        figures: &RoomEstimate,
+        estimate: &RoomEstimate,
         need: &Amounts,
         mut could_have: Amounts,
         wakes: bool,
@@ -27,7 +27,10 @@ impl Planning<'_> {
     ) -> Result<Verdict> {
         let terms = &request.terms;
         let (device, bytes) = could_have.shortage(need).or(terms.need.room).unwrap_or_default();
-        let mut error = stuck.unwrap_or_else(|| self.heap(device).no_room(bytes));
+        let mut error = self.heap(device).no_room(bytes);
+        if let Some(stuck) = stuck {
+            error = error.during(stuck);
+        }
         if terms.impatient && self.pager.memory.shared.names.has_regions() {
             error = error
                 .during("no idle scope can leave, and a lease that holds room does not wait for a busy one");
@@ -43,14 +46,14 @@ impl Planning<'_> {
         if wakes {
             error = error.during(format_args!("cannot wake {}", names(terms)));
         }
-        let relief = request.progress.lock().relief;
+        let pressure = request.progress.lock().pressure;
         if terms.goal == Goal::Call {
             return Ok(Verdict::Short(error));
         }
-        if relief == ReliefStage::Unasked && !self.planner.relieving {
-            self.pager.start_relief(self.planner, request);
+        if pressure == PressureStage::Unasked && !self.planner.relieving {
+            self.pager.report_pressure(self.planner, request);
         }
-        could_have += &figures.anonymous;
+        could_have += &estimate.anonymous;
         let (may_pass, waited) = (could_have.covers(need), terms.since.elapsed());
         if may_pass && waited >= LONG_WAIT.min(terms.timeout / 2) {
             self.suspect_leaks();
@@ -59,7 +62,7 @@ impl Planning<'_> {
         // freeing the anonymous buffers would make its room.
         let gives_up =
             wakes && (terms.impatient || !may_pass || (terms.goal != Goal::Lease && waited >= terms.timeout));
-        if gives_up && relief == ReliefStage::Asked { Err(error) } else { Ok(Verdict::Short(error)) }
+        if gives_up && pressure == PressureStage::Asked { Err(error) } else { Ok(Verdict::Short(error)) }
     }
 
     /// Fails a request for more than a device could ever hold.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::amounts::Amounts;
-use super::figures::RoomEstimate;
+use super::estimate::RoomEstimate;
 use super::moves::Move;
 use super::plan::Planning;
 use crate::error::{Bytes, Error, Result};
@@ -29,20 +29,20 @@ impl Planning<'_> {
     pub fn wait_for_room(
         &mut self,
         request: &Arc<Queued>,
-        figures: &mut RoomEstimate,
+        estimate: &mut RoomEstimate,
         need: &Amounts,
         wanted: &Amounts,
         absent: &[&Arc<Region>],
     ) -> Result<Verdict> {
         let (terms, wakes) = (&request.terms, !absent.is_empty());
         self.check_possible(terms)?;
-        let mut choice = self.choose_idle(request, &figures.soon, wanted);
+        let mut choice = self.choose_idle(request, &estimate.soon, wanted);
         let mut in_use = std::mem::take(&mut choice.in_use);
         // Regions that a queued request wants are evicted before those that are in use now.
         in_use.sort_by_cached_key(|region| region.status().busy);
         let mut in_use = in_use.into_iter().filter(|region| !(terms.impatient && region.status().busy));
         let mut with_passing = choice.room.clone();
-        with_passing += &figures.passing;
+        with_passing += &estimate.passing;
         let rounds = (terms.since.elapsed().as_millis() / PATIENCE.as_millis()) as usize;
         // If the end of reservations and loans would make the room, wait a round for that: it is usually soon, and
         // evicts nothing.
@@ -53,7 +53,7 @@ impl Planning<'_> {
                 self.add_if_useful(&mut choice, region, wanted);
             }
         }
-        let shortage = figures.now.shortage(need).or(terms.need.room);
+        let shortage = estimate.now.shortage(need).or(terms.need.room);
         let (device, bytes) = shortage.unwrap_or_default();
         let what = || {
             format!("{} of room on device {device}, which leases of other scopes are holding", Bytes(bytes))
@@ -61,11 +61,11 @@ impl Planning<'_> {
         let is_covered = choice.room.covers(wanted);
         if !is_covered {
             let could_have =
-                if terms.impatient { choice.room.clone() } else { self.most_room(request, figures) };
+                if terms.impatient { choice.room.clone() } else { self.most_room(request, estimate) };
             if !could_have.covers(wanted) {
                 return match choice.failure {
                     Some(failure) if wakes || terms.goal == Goal::Call => Err(failure),
-                    stuck => self.short(request, figures, wanted, could_have, wakes, stuck),
+                    stuck => self.short(request, estimate, wanted, could_have, wakes, stuck),
                 };
             }
         }
@@ -77,8 +77,8 @@ impl Planning<'_> {
         self.spare_the_needless(&mut choice, wanted);
         let mut all_leave = is_covered;
         choice.victims.iter().for_each(|region| all_leave &= self.send_away(region));
-        let before = std::mem::replace(&mut figures.soon, choice.room);
-        figures.soon -= need;
+        let before = std::mem::replace(&mut estimate.soon, choice.room);
+        estimate.soon -= need;
         if all_leave {
             self.join_line(absent);
         }
@@ -142,19 +142,19 @@ impl Planning<'_> {
     }
 
     /// The room that a request would have if everyone else finished, and every region that can leave left.
-    fn most_room(&self, request: &Queued, figures: &mut RoomEstimate) -> Amounts {
+    fn most_room(&self, request: &Queued, estimate: &mut RoomEstimate) -> Amounts {
         let size = |region: &Region| match region.status() {
             status if status.kept || status.phase == Phase::Away => Amounts::zero(self.devices()),
             _ => Amounts::of(region, self.devices()),
         };
-        let evictable = figures.evictable.get_or_insert_with(|| {
+        let evictable = estimate.evictable.get_or_insert_with(|| {
             let mut all = Amounts::zero(self.devices());
             self.pager.regions.oldest_first().for_each(|region| all += &size(&region));
             all
         });
-        let mut room = figures.measured.clone();
+        let mut room = estimate.measured.clone();
         room += evictable;
-        room += &figures.passing;
+        room += &estimate.passing;
         let own = request.terms.need.regions.iter().filter(|region| region.status().phase != Phase::Leaving);
         own.for_each(|region| room -= &size(region));
         if !self.planner.failures.is_empty() {

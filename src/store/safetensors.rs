@@ -43,7 +43,7 @@ impl From<&BufferRecord> for Tensor {
 pub(crate) type Metadata = BTreeMap<String, String>;
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct HeaderEntry {
     #[serde(with = "dtype_name")]
     dtype: DType,
     #[serde(deserialize_with = "bounded_shape")]
@@ -74,7 +74,8 @@ pub(crate) fn render(tensors: &[Tensor], mut metadata: Metadata) -> Result<Vec<u
     let mut offset = 0;
     for Tensor { name, dtype, shape, bytes } in tensors {
         let name = alias.as_ref().filter(|_| name == METADATA).unwrap_or(name);
-        let entry = Entry { dtype: *dtype, shape: shape.clone(), data_offsets: (offset, offset + bytes) };
+        let entry =
+            HeaderEntry { dtype: *dtype, shape: shape.clone(), data_offsets: (offset, offset + bytes) };
         let _ = write!(json, ",{}:{}", to_json(name), to_json(&entry));
         offset += bytes;
     }
@@ -129,7 +130,7 @@ pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Header, String> {
     entries.sort_by_key(|(_, entry)| entry.data_offsets);
 
     let (mut tensors, mut end) = (Vec::with_capacity(entries.len()), 0);
-    for (name, Entry { dtype, shape, data_offsets: (from, to) }) in entries {
+    for (name, HeaderEntry { dtype, shape, data_offsets: (from, to) }) in entries {
         let bytes = dtype.bytes_for(&shape).map_err(|why| format!("{name:?}: {why}"))?;
         if from != end {
             return Err(format!("{name:?} starts at byte {from}, and the tensor before it ends at {end}"));
@@ -154,7 +155,7 @@ pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Header, String> {
 #[derive(Default)]
 struct RawHeader {
     metadata: Metadata,
-    entries: Vec<(String, Entry)>,
+    entries: Vec<(String, HeaderEntry)>,
 }
 
 impl<'de> Deserialize<'de> for RawHeader {

@@ -6,7 +6,6 @@
 
 use std::borrow::Borrow;
 use std::ops::Range;
-
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 

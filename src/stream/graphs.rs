@@ -12,14 +12,14 @@ const TRIES: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Graphs {
-    entries: HashMap<Box<[u64]>, Entry>,
+    entries: HashMap<Box<[u64]>, CachedGraph>,
     runs: u64,
     /// What was last passed to [`Stream::streak`], and how often in a row.
     latest: (u64, u64),
 }
 
 #[derive(Default)]
-struct Entry {
+struct CachedGraph {
     graph: Option<RawGraph>,
     failures: u32,
     last_run: u64,
@@ -52,7 +52,7 @@ impl Stream {
                     .filter_map(|(_, entry)| entry.graph)
                     .for_each(|graph| self.driver().destroy_graph(device, graph));
             }
-            entries.insert(key.into(), Entry { last_run: *runs, ..Entry::default() });
+            entries.insert(key.into(), CachedGraph { last_run: *runs, ..CachedGraph::default() });
             return enqueue(self.raw);
         };
         entry.last_run = *runs;

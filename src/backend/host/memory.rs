@@ -128,6 +128,8 @@ pub(super) fn unreserve(range: Span) {
     }
 }
 
+/// memmap2 has neither `PROT_NONE` nor `MAP_FIXED`.
+///
 /// # Safety
 ///
 /// With `MAP_FIXED`, the range must be ours and out of use.

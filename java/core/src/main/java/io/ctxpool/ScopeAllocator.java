@@ -268,8 +268,7 @@ public final class ScopeAllocator implements AutoCloseable {
       device.runtime.calls.run(caller -> NativeAllocator.tearDown(caller, handle, call));
     } catch (GpuException | IllegalStateException unreachable) {
       // The device has failed or closed, so the blocks cannot be woken. A teardown may read them
-      // only
-      // on the host back end, so on a GPU it is still safe to run.
+      // only on the host back end, so on a GPU it is still safe to run.
       if (device.backend() == Backend.CUDA) {
         var unused = call.enter();
       } else {

@@ -253,7 +253,8 @@ class EvictionTest extends RuntimeFixture {
 
   @Test
   void aReservationThatTimesOutSaysWhyAnIdleModelDidNotLeave() {
-    holding(1, oneDevice().hostMemoryLimit(0));
+    CompletableFuture<Long> pressure = new CompletableFuture<>();
+    holding(1, oneDevice().hostMemoryLimit(0).onMemoryPressure((d, n) -> pressure.complete(n)));
     Scope model = model("model", 7);
     AcquireOptions request =
         AcquireOptions.builder().reserveBytes(MIB).timeout(Duration.ofSeconds(1)).build();
@@ -263,6 +264,7 @@ class EvictionTest extends RuntimeFixture {
         "\"model\" cannot leave the device",
         "host memory");
     assertEquals(Residency.DEVICE, model.residency());
+    Concurrently.until("the application is asked for room", pressure::isDone);
   }
 
   private static long files(Path folder) throws Exception {

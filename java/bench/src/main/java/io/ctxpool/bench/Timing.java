@@ -1,6 +1,5 @@
 package io.ctxpool.bench;
 
-
 /** Wall-clock timing, in seconds, for work that is too long or too stateful for JMH. */
 final class Timing {
   interface Work {

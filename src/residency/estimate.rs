@@ -38,16 +38,16 @@ impl Planning<'_> {
         size
     }
 
-    pub fn add_room(&self, request: &Queued, figures: &mut RoomEstimate, need: &mut Amounts) {
+    pub fn add_room(&self, request: &Queued, estimate: &mut RoomEstimate, need: &mut Amounts) {
         let Some((device, bytes)) = request.terms.need.room else { return };
         // A reservation can use memory that is mapped and free. An allocation has tried that already, and it did not
         // fit.
-        let slack = if request.terms.goal == Goal::Lease { figures.slack[device] } else { 0 };
+        let slack = if request.terms.goal == Goal::Lease { estimate.slack[device] } else { 0 };
         let heap = self.heap(device);
         need.add(heap, block_size(bytes), bytes.saturating_sub(slack).next_multiple_of(GRANULE));
         if request.terms.distrusts {
             let least =
-                *request.progress.lock().least_room.get_or_insert(*figures.measured.on_card(heap) + 1);
+                *request.progress.lock().least_room.get_or_insert(*estimate.measured.on_card(heap) + 1);
             *need.on_card(heap) = least.max(*need.on_card(heap));
         }
     }
@@ -85,13 +85,13 @@ impl Planning<'_> {
     }
 
     /// Gives the driver the plain arenas' empty pieces, before any scope has to leave for want of them.
-    pub fn trim_for(&self, figures: &mut RoomEstimate, wanted: &Amounts) -> Result<()> {
-        if figures.soon.lacks_mapped(wanted) && !std::mem::replace(&mut figures.trimmed, true) {
+    pub fn trim_for(&self, estimate: &mut RoomEstimate, wanted: &Amounts) -> Result<()> {
+        if estimate.soon.lacks_mapped(wanted) && !std::mem::replace(&mut estimate.trimmed, true) {
             let mut freed = Amounts::zero(self.devices());
-            for heap in self.pager.memory.open_heaps().filter(|heap| figures.slack[heap.index] >= GRANULE) {
+            for heap in self.pager.memory.open_heaps().filter(|heap| estimate.slack[heap.index] >= GRANULE) {
                 freed.add(heap, 0, heap.trim_finished()?);
             }
-            [&mut figures.measured, &mut figures.now, &mut figures.soon]
+            [&mut estimate.measured, &mut estimate.now, &mut estimate.soon]
                 .into_iter()
                 .for_each(|room| *room += &freed);
         }
