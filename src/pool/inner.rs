@@ -197,10 +197,10 @@ impl PoolInner {
         if request.reserve > 0 || request.priority != 0 || self.pools.gate.poison().is_set(request.device) {
             return None;
         }
-        // Threads that are parked on the table's lock are not in the queue yet. If the running ones kept their
-        // contexts and their cores meanwhile, those would wait for half a second.
+        // Threads that are parked on the table's lock are not in the queue yet, and each needs a core before it wakes
+        // the next. With every core busy that takes half a second. Joining them would keep their line going for good.
         if self.table.has_parked() && waiting.load(SeqCst) == 0 {
-            return None;
+            std::thread::yield_now();
         }
         match self.try_own_stripe(request) {
             Err(Lacking::Context) if waiting.load(SeqCst) == 0 => self.try_other_stripes(request),
