@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::buffer::Allocation;
-use super::heap::{LANES, own_lane};
+use super::heap::{Fit, LANES, own_lane};
 use super::ordering::Tracker;
 use super::{Buffer, Heap, Kind, Names, Need, PinnedBuffer, Region, submit};
 use crate::backend::Span;
@@ -257,7 +257,7 @@ impl Device {
     #[inline]
     fn allocation(&self, kind: Kind, bytes: u64, wanted: Option<u64>) -> Result<Allocation> {
         let lane = self.lanes[own_lane()].clone();
-        let (block, inherited) = lane.heap.allocate(lane.index, kind, bytes, wanted)?;
+        let (block, inherited) = lane.heap.allocate(lane.index, kind, bytes, wanted, Fit::Roomy)?;
         Ok(Allocation::unnamed(lane, kind, block, bytes, Tracker::new(inherited)))
     }
 }

@@ -50,6 +50,15 @@ pub(crate) enum Kind {
     Scratch,
 }
 
+/// What an anonymous block may cost while memory is ample.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fit {
+    /// It is rounded up to a class, and others may wait in their lanes while it is mapped.
+    Roomy,
+    /// Neither. For a framework's runs, whose large blocks would otherwise pile up in every caller's lane.
+    Tight,
+}
+
 pub(crate) struct Heap {
     pub shared: Arc<Shared>,
     pub index: usize,
@@ -225,6 +234,7 @@ impl Heap {
         kind: Kind,
         bytes: u64,
         wanted: Option<u64>,
+        fit: Fit,
     ) -> Result<(Span, Marks)> {
         let mut last_uses = Marks::default();
         if kind == Kind::Anonymous
@@ -237,7 +247,8 @@ impl Heap {
         let is_ample = limits.buffers.or(limits.mapped).is_none()
             && self.mapped_bytes().saturating_add(bytes) < self.info().total_memory / AMPLE_DIVISOR;
         self.is_ample.store(is_ample, SeqCst);
-        let roomy = (is_ample && kind == Kind::Anonymous).then(|| self.carve_class(&mut core, bytes));
+        let roomy = (is_ample && kind == Kind::Anonymous && fit == Fit::Roomy)
+            .then(|| self.carve_class(&mut core, bytes));
         let block = match roomy.transpose()?.flatten() {
             Some(block) => Ok(block),
             None => self.carve(&mut core, kind, bytes, wanted),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use super::heap::own_lane;
+use super::heap::{Fit, own_lane};
 use super::limits::Room;
 use super::{Exposure, Heap, Kind, Need, Phase, Region};
 use crate::backend::Span;
@@ -57,7 +57,7 @@ impl RawBlock {
     ) -> Result<RawBlock> {
         let lane = own_lane();
         let (whole, last_uses) = heap
-            .allocate(lane, kind, bytes, None)
+            .allocate(lane, kind, bytes, None, Fit::Tight)
             .map_err(|error| Need::attach(&error, region.into_iter()))?;
         if let Some(region) = region {
             region.add(heap, bytes);

@@ -10,6 +10,7 @@ use super::*;
 on_both!(
     what_a_load_keeps_is_the_scopes_and_moves_with_it,
     a_runs_memory_goes_back_when_it_ends,
+    runs_of_different_callers_reuse_the_same_memory,
     a_freed_block_goes_to_no_other_run_until_its_own_has_ended,
     a_shortage_evicts_then_joins_spares_and_only_then_refuses,
     nothing_is_given_outside_a_run_or_to_a_stale_id,
@@ -70,6 +71,20 @@ fn a_runs_memory_goes_back_when_it_ends(backend: Backend) {
     };
     assert_eq!(allocator.run(&rig.lease(0), &[], &[], run).unwrap(), (SIZE, SIZE));
     assert_eq!((rig.size_bytes().unwrap(), used(&rig)), (0, 0));
+}
+
+fn runs_of_different_callers_reuse_the_same_memory(backend: Backend) {
+    let rig = Rig::on(backend);
+    let allocator = rig.allocator(0).unwrap();
+    let mapped_by_a_new_caller = || {
+        let run = || allocate(&allocator, 24 * SIZE).map(|block| free(&allocator, block));
+        std::thread::scope(|threads| {
+            _ = threads.spawn(|| allocator.run(&rig.lease(0), &[], &[], run).unwrap())
+        });
+        rig.device(0).unwrap().memory_stats().mapped_bytes
+    };
+    let first = mapped_by_a_new_caller();
+    assert_eq!([(); 8].map(|()| mapped_by_a_new_caller()), [first; 8]);
 }
 
 fn a_freed_block_goes_to_no_other_run_until_its_own_has_ended(backend: Backend) {

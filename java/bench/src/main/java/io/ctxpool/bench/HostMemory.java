@@ -5,7 +5,8 @@ import java.util.concurrent.locks.LockSupport;
 
 /**
  * How far this process's resident memory rises above what it was when this was made. It samples,
- * since not every kernel lets the high-water mark be reset. Files on tmpfs are not counted.
+ * since not every kernel lets the high-water mark be reset. A file on tmpfs counts only while it is
+ * mapped.
  */
 final class HostMemory implements AutoCloseable {
   private final long before = resident();
