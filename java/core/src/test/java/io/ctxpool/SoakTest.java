@@ -70,6 +70,8 @@ class SoakTest {
             .flags("-XX:TieredStopAtLevel=1", "-XX:-UseDynamicNumberOfCompilerThreads")
             .property("soak.folder", folder)
             .env("MALLOC_ARENA_MAX", 2)
+            // Left unset, glibc raises this, and then keeps freed blocks of many MiB in its arenas.
+            .env("MALLOC_MMAP_THRESHOLD_", 128 * 1024)
             .deadline(Duration.ofSeconds(seconds + 300))
             .run());
   }
