@@ -11,29 +11,23 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-# | Work | ctxpool | Peer | Ratio | Target |, for the rows whose target is a ratio.
-ROW = re.compile(
-    r"^\| ([^|]+) \|[^|]+\| ([^|]+): [^|]+\| ([\d.]+)× \| ([≥≤]) ([\d.]+)×([^|]*)\|", re.M
-)
-TICKS = (0.25, 0.5, 1, 2, 5, 10, 20, 50, 100)
-LEFT, WIDTH, TOP, PITCH = 470, 400, 56, 20
+# | Work | ctxpool | Peer: figure | Speed |. A row with no work is a weaker peer's, and is left out.
+ROW = re.compile(r"^\| ([^|]+) \|[^|]+\| ([^|:]+): [^|]+\| ([\d.]+)× \|", re.M)
+TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
+LEFT, WIDTH, TOP, PITCH = 560, 400, 56, 20
 
 
 @dataclass
 class Bar:
     label: str
     speed: float
-    target: float
-    missed: bool
 
 
 def read_bars(page: str) -> list[Bar]:
-    bars = []
-    for work, peer, ratio, relation, target, remark in ROW.findall(page):
-        power = 1 if relation == "≥" else -1  # A time's ratio is the inverse of a speed's.
-        label = f"{work}, against {peer}".replace("`", "")
-        bars.append(Bar(label, float(ratio) ** power, float(target) ** power, "missed" in remark))
-    return bars
+    return [
+        Bar(f"{work}, against {peer}".replace("`", ""), float(speed))
+        for work, peer, speed in ROW.findall(page)
+    ]
 
 
 def place(speed: float) -> int:
@@ -47,7 +41,7 @@ def text(x: int, y: int, anchor: str, words: str) -> str:
 
 def draw(bars: list[Bar]) -> str:
     width, height = LEFT + WIDTH + 60, TOP + PITCH * len(bars) + 8
-    title = "Speed as a multiple of the peer's. Black marks the target; orange misses it."
+    title = "ctxpool's speed as a multiple of the fastest peer's. Orange is slower."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}"',
         'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="#fff"/>',
@@ -57,12 +51,11 @@ def draw(bars: list[Bar]) -> str:
         parts.append(f'<path d="M{place(tick)} {TOP - 4}V{height - 8}" stroke="#ddd"/>')
         parts.append(text(place(tick), TOP - 10, "middle", f"{tick}×"))
     for row, bar in enumerate(bars):
-        y, colour = TOP + PITCH * row + 8, "#e8862a" if bar.missed else "#3b7dd8"
+        y, colour = TOP + PITCH * row + 8, "#e8862a" if bar.speed < 1 else "#3b7dd8"
         parts += [
             text(LEFT - 8, y + 4, "end", bar.label),
             f'<path d="M{place(1)} {y}H{place(bar.speed)}" stroke="{colour}" stroke-width="12"/>',
-            f'<path d="M{place(bar.target)} {y - 8}v16" stroke="#000" stroke-width="2"/>',
-            text(place(max(1, bar.speed, bar.target)) + 6, y + 4, "start", f"{bar.speed:.3g}×"),
+            text(place(max(1, bar.speed)) + 6, y + 4, "start", f"{bar.speed:.3g}×"),
         ]
     return "\n".join([*parts, "</svg>\n"])
 
@@ -70,7 +63,7 @@ def draw(bars: list[Bar]) -> str:
 def main() -> None:
     bars = read_bars((DOCS / "benchmarks.md").read_text("utf-8"))
     if not bars:
-        sys.exit("docs/benchmarks.md has no row with a ratio and a target")
+        sys.exit("docs/benchmarks.md has no row with a peer and a speed")
     chart = DOCS / "benchmarks.svg"
     if sys.argv[1:] != ["--check"]:
         chart.write_text(draw(bars), "utf-8")
