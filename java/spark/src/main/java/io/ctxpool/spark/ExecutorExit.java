@@ -2,8 +2,9 @@ package io.ctxpool.spark;
 
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.TimeUnit;
-import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.concurrent.atomic.AtomicReference;
 import org.apache.spark.api.plugin.PluginContext;
+import org.jspecify.annotations.Nullable;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
@@ -16,7 +17,7 @@ final class ExecutorExit {
   private static final Logger log = LoggerFactory.getLogger(CtxpoolPlugin.class);
 
   private final PluginContext context;
-  private final AtomicBoolean begun = new AtomicBoolean();
+  private final AtomicReference<@Nullable String> cause = new AtomicReference<>();
 
   ExecutorExit(PluginContext context) {
     this.context = context;
@@ -24,7 +25,7 @@ final class ExecutorExit {
 
   /** Never returns, except in local mode, where the process is the application's own. */
   void because(String problem) {
-    boolean first = !begun.getAndSet(true);
+    boolean first = cause.compareAndSet(null, problem);
     if (context.executorID().equals("driver")) {
       if (first) {
         log.error("In local mode there is no executor to replace: {}", problem);
@@ -44,6 +45,14 @@ final class ExecutorExit {
       }
     }
     overdue.join();
+  }
+
+  /** Does as {@link #because} does, if that has been called. */
+  void joinIfBegun() {
+    String problem = cause.get();
+    if (problem != null) {
+      because(problem);
+    }
   }
 
   private void report(String problem) {

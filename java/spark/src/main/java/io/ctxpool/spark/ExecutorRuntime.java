@@ -86,8 +86,9 @@ final class ExecutorRuntime {
   void endIfPoisoned() {
     try {
       runtime.health().problem().ifPresent(exit::because);
-    } catch (IllegalStateException expected) {
-      // The runtime is closed, so the executor is stopping anyway.
+    } catch (IllegalStateException closedAlready) {
+      // The executor is stopping. If a poisoned device is why, no task may be reported meanwhile.
+      exit.joinIfBegun();
     }
   }
 

@@ -9,6 +9,7 @@ import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.ctxpool.FaultyRuntimes;
+import io.ctxpool.GpuRuntime;
 import io.ctxpool.Location;
 import io.ctxpool.examples.spark.SparkTraining;
 import io.ctxpool.examples.spark.SparkTraining.Model;
@@ -17,14 +18,18 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
 import java.util.Set;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.locks.LockSupport;
 import org.apache.spark.TaskContext;
 import org.apache.spark.api.java.JavaSparkContext;
 import org.apache.spark.api.java.function.VoidFunction;
+import org.apache.spark.util.ShutdownHookManager;
 import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.Order;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
 import org.junit.jupiter.api.io.TempDir;
+import scala.runtime.BoxedUnit;
 
 /** Executor processes that end in the middle of a job. */
 @Order(3)
@@ -123,6 +128,45 @@ class ExecutorLossTest {
         2, count(earlier, ".*Executor \\d+ is ending: device \\d is poisoned.*" + cause() + ".*"));
     assertEquals(
         0, count(earlier, ".*Lost task.*FatalDevice.*"), "its slot was never offered again");
+  }
+
+  @Test
+  void aTaskThatEndsWhileItsExecutorExitsIsNotReported() throws Exception {
+    JavaSparkContext spark = cluster();
+    VoidFunction<GpuTask> stickyError = stickyError();
+    int earlier = driverLog().size();
+
+    List<Integer> attempts =
+        Jobs.tasks(
+                spark,
+                1,
+                partition -> {
+                  GpuTask task = GpuTask.current();
+                  if (TaskContext.get().attemptNumber() == 0) {
+                    CompletableFuture<?> closed = closeFirstAtExit(task.runtime());
+                    stickyError.call(task);
+                    closed.join();
+                  }
+                  return TaskContext.get().attemptNumber();
+                })
+            .collect();
+
+    until(() -> count(earlier, ".*exited with code " + ExecutorExit.CODE + ".*") >= 1);
+    assertEquals(List.of(1), attempts);
+  }
+
+  /** Holds the exit for a second where the runtime is closed, but the driver is still in reach. */
+  private static CompletableFuture<?> closeFirstAtExit(GpuRuntime runtime) {
+    CompletableFuture<?> closed = new CompletableFuture<>();
+    ShutdownHookManager.addShutdownHook(
+        Integer.MAX_VALUE,
+        () -> {
+          runtime.close();
+          closed.complete(null);
+          LockSupport.parkNanos(1_000_000_000);
+          return BoxedUnit.UNIT;
+        });
+    return closed;
   }
 
   private static long count(int skipped, String pattern) throws IOException {
